@@ -1,0 +1,74 @@
+"""The machine that this process runs on: its processor, cores and memory."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import re
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+import psutil
+import torch
+
+from zerocore.accelerator import cgroup
+
+
+@functools.cache
+def _processor() -> dict[str, Any]:
+    return cpuinfo.get_cpu_info()  # About a second, in a child process.
+
+
+def processor_model() -> str:
+    return _processor().get("brand_raw") or _processor()["arch_string_raw"]
+
+
+def vector_instructions() -> str:
+    """The widest instruction set that the host kernels can use: avx512, avx2 or baseline.
+
+    torch knows it already, so that no rank waits for py-cpuinfo, and lets ATEN_CPU_CAPABILITY
+    lower it.
+    """
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    return capability if capability in ("avx512", "avx2") else "baseline"
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count() or 1
+    return max(1, math.floor(min(allowed, cgroup.core_limit())))
+
+
+def total_memory() -> int:
+    return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
+
+
+def available_memory() -> int:
+    return int(min(psutil.virtual_memory().available, cgroup.memory_left()))
+
+
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_memory() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Unlike ru_maxrss, this one can be reset and is not inherited from the launcher.
+    peak = re.search(rb"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_bytes())
+    return 1024 * int(peak[1]) if peak else resident_memory()
+
+
+def reset_peak_resident_memory() -> None:
+    with contextlib.suppress(OSError):  # Only Linux can, and not in every sandbox.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def release_free_memory() -> None:
+    """Have glibc return the pages of freed allocations to the system."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

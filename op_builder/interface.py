@@ -1,0 +1,62 @@
+"""The ops' signatures, which every implementation shares."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class AdamSegment(NamedTuple):
+    """A run of elements that share a step count: flat, contiguous tensors of one length."""
+
+    master: Tensor  # fp32, like the moments.
+    grad: Tensor  # fp32, bf16 or fp16. Only read.
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    weight: Tensor | None  # The bf16 or fp16 copy of `master`, to be written.
+    step: int  # Of this update, counted from 1.
+
+
+@dataclass(frozen=True)
+class AdamSettings:
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool  # AdamW's weight decay, rather than Adam's L2 term.
+    bias_correction: bool = True
+    # An element of `weight` that differs from the rounded `master` was edited in place by the
+    # user. With this on, the update starts from the edit; with it off, `weight` is never read.
+    adopt_weight_edits: bool = True
+
+    def corrections(self, step: int) -> tuple[float, float]:
+        """The step size, and what the root of the second moment is divided by."""
+        if not self.bias_correction:
+            return self.lr, 1.0
+        return self.lr / (1 - self.beta1**step), (1 - self.beta2**step) ** 0.5
+
+
+class Accumulate(Protocol):
+    def __call__(self, total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None: ...
+
+
+class Adam(Protocol):
+    def __call__(
+        self, segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float
+    ) -> None: ...
+
+
+class Scale(Protocol):
+    def __call__(self, tensors: Sequence[Tensor], multiplier: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The ops for one device. reference.py defines what each computes. None waits for a GPU."""
+
+    sum_squares: Callable[[Sequence[Tensor]], Tensor]
+    scale: Scale
+    adam: Adam
+    accumulate: Accumulate

@@ -1,0 +1,80 @@
+"""The ops in plain torch: their definition, and the fallback where no kernel applies."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from zerocore.op_builder.interface import AdamSegment, AdamSettings
+
+# Elements at a time, which bounds the temporaries however large a shard is.
+_PIECE = 1 << 22
+
+
+@torch.no_grad()
+def sum_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The sum of all elements' squares, as a float64 scalar on `device`."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for tensor in tensors:
+        for (piece,) in _pieces(tensor.reshape(-1)):
+            total += piece.double().square().sum()
+    return total
+
+
+@torch.no_grad()
+def scale(tensors: Sequence[Tensor], multiplier: float) -> None:
+    """Multiply in place."""
+    for tensor in tensors:
+        tensor.mul_(multiplier)
+
+
+@torch.no_grad()
+def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float) -> None:
+    """One step of torch.optim.Adam or AdamW on `grad * grad_multiplier`, then the 16-bit copy."""
+    for *tensors, step in segments:
+        step_size, root_correction = settings.corrections(step)
+        present = [tensor for tensor in tensors if tensor is not None]
+        for master, grad, exp_avg, exp_avg_sq, *weight in _pieces(*present):
+            if weight and settings.adopt_weight_edits:
+                unedited = weight[0] == master.to(weight[0].dtype)
+                torch.where(unedited, master, weight[0], out=master)
+            grad = grad.to(master.dtype) * grad_multiplier
+            if settings.weight_decay and settings.decoupled:
+                master.mul_(1 - settings.lr * settings.weight_decay)
+            elif settings.weight_decay:
+                grad.add_(master, alpha=settings.weight_decay)
+            exp_avg.lerp_(grad, 1 - settings.beta1)
+            exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+            denominator = exp_avg_sq.sqrt().div_(root_correction).add_(settings.eps)
+            master.addcdiv_(exp_avg, denominator, value=-step_size)
+            if weight:
+                weight[0].copy_(master)
+
+
+@torch.no_grad()
+def accumulate(total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
+    """`total += parts[0] + parts[1] + ...`, or `=` with `overwrite`.
+
+    The parts are summed from left to right in fp32 (float64 if any tensor is), then added to
+    `total`, which is rounded once. A part may be `total` itself.
+    """
+    if not parts:
+        if overwrite:
+            total.zero_()
+        return
+    dtype = torch.float64 if torch.float64 in (total.dtype, parts[0].dtype) else torch.float32
+    for total_piece, first, *others in _pieces(total.view(-1), *(p.reshape(-1) for p in parts)):
+        subtotal = first.to(dtype, copy=bool(others))
+        for other in others:
+            subtotal += other
+        if overwrite:
+            total_piece.copy_(subtotal)
+        else:
+            total_piece += subtotal
+
+
+def _pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Cut flat tensors of one length at the same places."""
+    if tensors[0].numel() <= _PIECE:
+        return iter([tensors])
+    return zip(*(tensor.split(_PIECE) for tensor in tensors), strict=True)

@@ -1,0 +1,76 @@
+"""Reading, surveying and validating in one call, with every problem reported at once."""
+
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from zerocore.config.reading import ConfigSource, read_config
+from zerocore.config.root import Config
+from zerocore.config.rules import apply_rules
+from zerocore.config.survey import Finding, Outcome, Survey
+from zerocore.errors import ConfigError
+from zerocore.log import is_first_rank, warn_once
+
+_STRUCTURE_ADVICE = {
+    "missing": "It is needed and has no default. Give it a value.",
+    "model_type": 'Use a section, which looks like {"key": value, ...}.',
+}
+
+
+@dataclass(frozen=True)
+class Review:
+    """What each key will do. `config` is None if a value could not be read."""
+
+    config: Config | None
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        fatal = {Outcome.REFUSED, Outcome.INVALID}
+        if self.config is not None and self.config.strict:
+            fatal.add(Outcome.UNKNOWN)
+        return [finding for finding in self.findings if finding.outcome in fatal]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        doubtful, errors = {Outcome.UNKNOWN, Outcome.NO_EFFECT}, self.errors
+        return [item for item in self.findings if item.outcome in doubtful and item not in errors]
+
+
+def load_config(source: ConfigSource) -> Config:
+    """Check a dict, a file, JSON text or base64, and return the typed config.
+
+    Raises ConfigError with every bad or refused key. Unknown keys are warned of on the first rank,
+    once each, since `zero.Init` and `initialize` read the same config.
+    """
+    if isinstance(source, Config):
+        return source
+    review = review_config(source)
+    if is_first_rank():
+        for warning in review.warnings:
+            warn_once(f"Config: {warning}")
+    if review.config is None or review.errors:
+        lines = "".join(f"\n  {error}" for error in review.errors)
+        raise ConfigError(f"The config cannot be used:{lines}")
+    return review.config
+
+
+def review_config(source: ConfigSource) -> Review:
+    """Judge every key. Raises ConfigError only if the source cannot be read at all."""
+    survey = Survey(read_config(source))
+    config = None
+    try:
+        config = apply_rules(Config.model_validate(survey.cleaned), survey)
+    except ValidationError as failure:
+        for error in failure.errors():
+            outcome = Outcome.REFUSED if error["type"] == "refused" else Outcome.INVALID
+            survey.judge(tuple(map(str, error["loc"])), outcome, _advice(error))
+    return Review(config, list(survey.findings.values()))
+
+
+def _advice(error: ErrorDetails) -> str:
+    advice = _STRUCTURE_ADVICE.get(error["type"], error["msg"])
+    if isinstance(error["input"], str) and error["input"].endswith(","):
+        advice += " A value that is not JSON is read as text up to the end of its line."
+    return advice

@@ -1,0 +1,86 @@
+"""What only several keys together decide, checked once each key is valid alone."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from zerocore.config.keys import NOT_BUILT, Section
+from zerocore.config.root import Config
+from zerocore.config.survey import Outcome, Survey
+
+# Each offload section, with its older switch and the first stage that has such state to move.
+_OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
+
+
+def apply_rules(config: Config, survey: Survey) -> Config:
+    """The config as the engine should see it. Conflicts and idle keys go into the survey."""
+    config = _settle_offload(config, survey)
+    _note_missed_hints(config, (), survey)
+    for path, feature in NOT_BUILT.items():
+        value = attrgetter(path)(config)
+        if value != attrgetter(path)(Config()):
+            text = f"{feature} is not supported in this version. Switch it off."
+            shown = None if isinstance(value, Section) else value
+            survey.judge(tuple(path.split(".")), Outcome.REFUSED, text, shown)
+    for path, text in _conflicts(config):
+        survey.judge(tuple(path.split(".")), Outcome.INVALID, text)
+    return config
+
+
+def _settle_offload(config: Config, survey: Survey) -> Config:
+    """Fold the older switches into the offload sections, and switch off what the stage lacks."""
+    zero = config.zero_optimization
+    settled = {}
+    for name, old_switch, first_stage in _OFFLOADS:
+        offload = getattr(zero, name)
+        device_path = ("zero_optimization", name, "device")
+        if getattr(zero, old_switch):
+            if "device" in offload.model_fields_set and offload.device != "cpu":
+                text = f"It contradicts zero_optimization.{old_switch}. Keep only one."
+                survey.judge(device_path, Outcome.INVALID, text)
+                continue
+            offload = offload.model_copy(update={"device": "cpu"})
+        if zero.cpu_offload_use_pin_memory:
+            offload = offload.model_copy(update={"pin_memory": True})
+        if offload.device != "none" and zero.stage < first_stage:
+            text = f"No effect at stage {zero.stage}: this offload starts at stage {first_stage}."
+            survey.judge(device_path, Outcome.NO_EFFECT, text, offload.device)
+            offload = offload.model_copy(update={"device": "none"})
+        settled |= {name: offload, old_switch: False}
+    zero = zero.model_copy(update={**settled, "cpu_offload_use_pin_memory": False})
+    return config.model_copy(update={"zero_optimization": zero})
+
+
+def _note_missed_hints(section: Section, path: tuple[str, ...], survey: Survey) -> None:
+    for name, value in section:
+        key = section.key(name)
+        if isinstance(value, Section):
+            _note_missed_hints(value, (*path, name), survey)
+        elif key.warns and value:
+            survey.judge((*path, name), Outcome.NO_EFFECT, f"No effect. {key.text}")
+
+
+def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
+    zero = config.zero_optimization
+    if config.fp16.enabled and config.bf16.enabled:
+        yield "bf16.enabled", "fp16.enabled is true as well. Enable only one."
+    if not zero.compute_grad_norm and config.gradient_clipping:
+        yield (
+            "zero_optimization.compute_grad_norm",
+            f"Clipping at {config.gradient_clipping} needs the norm. Set gradient_clipping to 0.",
+        )
+    if zero.zenflow is None:
+        return
+    if zero.offload_optimizer.device != "cpu":
+        yield (
+            "zero_optimization.zenflow",
+            'ZenFlow needs stage 1, 2 or 3 with offload_optimizer.device set to "cpu".',
+        )
+    if config.optimizer and config.optimizer.type not in ("Adam", "AdamW"):
+        yield "optimizer.type", 'ZenFlow needs "Adam" or "AdamW".'
+    selection, window = zero.zenflow.select_interval, zero.zenflow.update_interval
+    counts_steps = zero.zenflow.select_strategy == "step"
+    if counts_steps and selection != "auto" and window != "auto" and selection < window:
+        yield (
+            "zero_optimization.zenflow.select_interval",
+            f"Use at least update_interval, which is {window}.",
+        )

@@ -1,0 +1,114 @@
+"""The small sections: precision, activation checkpointing, checkpoints and monitors."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, model_validator
+
+from zerocore.config.keys import Section, hint, works
+from zerocore.config.values import (
+    AnyCase,
+    Count,
+    Dtype,
+    Expects,
+    Flag,
+    HalfDtype,
+    Names,
+    Number,
+    Numeric,
+    PositiveCount,
+    PositiveNumber,
+    Switch,
+    Text,
+)
+
+_FP32_STATE = "Master weights and optimizer state stay in fp32."
+
+# The scale multiplies an fp32 loss, so it must be finite in fp32.
+_ScalePower = Annotated[int, Field(ge=0, le=127), Numeric, Expects("a whole number up to 127")]
+_TagValidation = Annotated[
+    Literal["ignore", "warn", "fail"], AnyCase, Expects('"ignore", "warn" or "fail"')
+]
+
+
+class Fp16Config(Section):
+    enabled: Flag = works(False, "Train in fp16, with fp32 master weights and a scaled loss.")
+    auto_cast: Flag = works(False, "Cast the floating positional inputs of forward to fp16.")
+    loss_scale: Number = works(0.0, "A static loss scale; 0 selects a dynamic one.")
+    initial_scale_power: _ScalePower = works(16, "A dynamic scale starts at 2 to this power.")
+    loss_scale_window: PositiveCount = works(1000, "Clean steps before the scale doubles.")
+    hysteresis: Count = works(2, "Overflows that it takes to halve the scale.")
+    consecutive_hysteresis: Flag = works(False, "Count only overflows in a row.")
+    min_loss_scale: PositiveNumber = works(1.0, "The floor of a dynamic scale.")
+    fp16_master_weights_and_grads: Flag | None = hint(_FP32_STATE, warns=True)
+
+
+class Bf16Config(Section):
+    enabled: Flag = works(False, "Train in bf16, with fp32 master weights.")
+    check_grad_overflow: Flag = works(
+        True, "Skip steps with Inf or NaN gradients. If false, they are applied unclipped."
+    )
+    immediate_grad_update: Flag | None = hint("Gradients are always accumulated as they arrive.")
+    bf16_master_weights_and_grads: Flag | None = hint(_FP32_STATE, warns=True)
+    bf16_optimizer_states: Flag | None = hint(_FP32_STATE, warns=True)
+
+
+class AutocastConfig(Section):
+    enabled: Flag = works(False, "Run forward under `torch.autocast`.")
+    dtype: HalfDtype | None = works(None, "The autocast dtype; by default the device's own.")
+    lower_precision_safe_modules: Names | None = hint(
+        "`communication_data_type` sets the dtype in which all gradients travel."
+    )
+
+
+class DataTypesConfig(Section):
+    grad_accum_dtype: Dtype | None = works(None, "Gradients add up in this dtype; by default fp32.")
+    buffer_dtype: Dtype | None = works(None, "Cast floating buffers, which else keep their dtype.")
+
+
+class ActivationCheckpointingConfig(Section):
+    enabled: Flag = works(False, "Recompute each block's activations in backward.")
+    cpu_checkpointing: Flag = works(False, "Keep the saved inputs on the host. Implies `enabled`.")
+    partition_activations: Flag = works(False, "Implies `enabled`.")
+    modules: Names = works((), "Class names of the blocks; by default they are found.")
+    every: PositiveCount = works(1, "Checkpoint only every n-th block.")
+    contiguous_memory_optimization: Flag | None = hint("Saved inputs are not copied to a buffer.")
+    number_checkpoints: Count | None = hint("There is no buffer to size.")
+    synchronize_checkpoint_boundary: Flag | None = hint("Streams already order the work.")
+    profile: Flag | None = hint("Use `torch.profiler` to time recomputation.", warns=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_enabled(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        switches = (given.get(name) for name in ("cpu_checkpointing", "partition_activations"))
+        return {"enabled": any(map(_is_true, switches)), **given}
+
+
+def _is_true(value: Any) -> bool:
+    try:
+        return TypeAdapter(Flag).validate_python(value)
+    except ValueError:  # Reported under the switch's own key.
+        return False
+
+
+class CheckpointConfig(Section):
+    use_node_local_storage: Flag = works(False, "Each node saves its part to its own disk.")
+    tag_validation: _TagValidation | None = hint("Ranks must always agree on the tag.")
+    load_universal: Flag | None = hint("There is one format, for any number of ranks.")
+    parallel_write: Switch | None = hint("Each rank writes its own shard.")
+    writer: Switch | None = hint("There is one writer.")
+    checkpoint_serialization: Flag | None = hint("There is one format.")
+
+
+class FileMonitorConfig(Section):
+    enabled: Flag = works(False, "Record the loss, learning rate and loss scale.")
+    output_path: Text = works("", "The folder to write under.")
+    job_name: Text = works("DeepSpeedJobName", "The folder of this run, inside `output_path`.")
+
+
+class WandbConfig(Section):
+    enabled: Flag = works(False, "Record the loss, learning rate and loss scale.")
+    project: Text = works("deepspeed", "The project of the run.")
+    team: Text | None = works(None, "The entity that owns the run.")
+    group: Text | None = works(None, "The group of the run.")

@@ -1,5 +1,6 @@
 """The `optimizer` and `scheduler` sections: a class's name, and the arguments of known classes."""
 
+import difflib
 import importlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -152,6 +153,24 @@ class BuilderConfig(Section):
     def subsection(cls, name: str, given: Mapping[str, Any]) -> Any:
         known_type = _match(str(given.get("type")), list(cls.known_types))
         return cls.known_types[known_type] if known_type and name == "params" else None
+
+    def obstacles(self) -> dict[str, str]:
+        """Why the class cannot be built, by key.
+
+        Loading does not raise for these: an object passed to `initialize` overrides the section,
+        and `zero.Init` reads the config before its "auto" values are filled in.
+        """
+        if self.canonical_type(self.type) is None:
+            nearest = difflib.get_close_matches(self.type, [*self.known_types, *self.torch_types()])
+            guess = f"Did you mean {nearest[0]}? " if nearest else ""
+            choices = f"Use {', '.join(self.known_types)} or a class in {self.torch_module}."
+            return {"type": f"There is no class named {self.type!r}. {guess}{choices}"}
+        model = self.known_types.get(self.type, Section)
+        return {
+            f"params.{name}": f'{self.type} has no default for it. Give it a number, not "auto".'
+            for name in model.model_fields
+            if model.key(name).needed and name not in self.params
+        }
 
     @field_validator("type")
     @classmethod

@@ -1,14 +1,17 @@
 """Reading, surveying and validating in one call, with every problem reported at once."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from zerocore.config.keys import Section
 from zerocore.config.reading import ConfigSource, read_config
 from zerocore.config.root import Config
 from zerocore.config.rules import apply_rules
 from zerocore.config.survey import Finding, Outcome, Survey
+from zerocore.config.values import show
 from zerocore.errors import ConfigError
 from zerocore.log import is_first_rank, warn_once
 
@@ -67,6 +70,15 @@ def review_config(source: ConfigSource) -> Review:
             outcome = Outcome.REFUSED if error["type"] == "refused" else Outcome.INVALID
             survey.judge(tuple(map(str, error["loc"])), outcome, _advice(error))
     return Review(config, list(survey.findings.values()))
+
+
+def check_arguments(model: type[Section], arguments: dict[str, Any]) -> None:
+    """Hold the arguments of a class built by hand to the rules of its config section."""
+    try:
+        model.model_validate(arguments)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise ConfigError(f"{error['loc'][0]} = {show(error['input'])}: {error['msg']}") from None
 
 
 def _advice(error: ErrorDetails) -> str:

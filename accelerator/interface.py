@@ -129,7 +129,7 @@ class Accelerator(ABC):
 
     @abstractmethod
     def empty_host(self, numel: int, dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
-        """A flat host buffer, uninitialized. Copies to and from a pinned one can be asynchronous."""
+        """A flat host buffer, uninitialized. Only a pinned one can be copied asynchronously."""
 
     @abstractmethod
     def pin_memory(self, tensor: torch.Tensor, align_bytes: int = 1) -> torch.Tensor:
@@ -191,4 +191,4 @@ class Accelerator(ABC):
     def create_op_builder(self, class_name: str) -> Any:
         """A builder for this rank's device, or None where zerocore has no such op."""
         builder_class = self.get_op_builder(class_name)
-        return builder_class and builder_class(self.build_target())
+        return builder_class and builder_class(self.device())

@@ -4,13 +4,41 @@ import functools
 
 import torch
 
-from zerocore.op_builder import reference
+from zerocore.op_builder.builders import (
+    BUILDERS,
+    OP_BUILDERS,
+    AccumulateBuilder,
+    CPUAdamBuilder,
+    FusedAdamBuilder,
+    OpBuilder,
+    ScaleBuilder,
+    SumSquaresBuilder,
+)
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops
 
-__all__ = ["AdamSegment", "AdamSettings", "Ops", "ops_for"]
+__all__ = [
+    "BUILDERS",
+    "OP_BUILDERS",
+    "AccumulateBuilder",
+    "AdamSegment",
+    "AdamSettings",
+    "CPUAdamBuilder",
+    "FusedAdamBuilder",
+    "OpBuilder",
+    "Ops",
+    "ScaleBuilder",
+    "SumSquaresBuilder",
+    "ops_for",
+]
 
 
 @functools.cache
 def ops_for(device: torch.device) -> Ops:
-    sum_squares = functools.partial(reference.sum_squares, device=device)
-    return Ops(sum_squares, reference.scale, reference.adam, reference.accumulate)
+    """The fastest working ops for tensors on `device`, built on first use."""
+    adam_builder = CPUAdamBuilder if device.type == "cpu" else FusedAdamBuilder
+    return Ops(
+        sum_squares=SumSquaresBuilder(device).load(),
+        scale=ScaleBuilder(device).load(),
+        adam=adam_builder(device).load(),
+        accumulate=AccumulateBuilder(device).load(),
+    )

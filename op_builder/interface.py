@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from zerocore.errors import UsageError
+
 
 class AdamSegment(NamedTuple):
     """A run of elements that share a step count: flat, contiguous tensors of one length."""
@@ -33,6 +35,8 @@ class AdamSettings:
 
     def corrections(self, step: int) -> tuple[float, float]:
         """The step size, and what the root of the second moment is divided by."""
+        if step < 1:
+            raise UsageError(f"Adam's steps count from 1, but a segment has step {step}.")
         if not self.bias_correction:
             return self.lr, 1.0
         return self.lr / (1 - self.beta1**step), (1 - self.beta2**step) ** 0.5

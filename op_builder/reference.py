@@ -1,14 +1,19 @@
 """The ops in plain torch: their definition, and the fallback where no kernel applies."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from zerocore.op_builder.interface import AdamSegment, AdamSettings
+from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops
 
 # Elements at a time, which bounds the temporaries however large a shard is.
 _PIECE = 1 << 22
+
+
+def ops(device: torch.device) -> Ops:
+    return Ops(functools.partial(sum_squares, device=device), scale, adam, accumulate)
 
 
 @torch.no_grad()

@@ -1,0 +1,168 @@
+// The ops for host memory, behind a plain C interface. reference.py defines what they compute.
+// Each takes a table of segments from tables.py, none of them empty, and the codes of its dtypes.
+#include <float.h>
+
+#include "loops.h"
+
+#define INLINE_LAMBDA __attribute__((always_inline))
+
+namespace {
+
+enum DType { kFloat32, kBFloat16, kFloat16 };
+
+// Calls `work` with a value whose type is the one that `dtype` names.
+template <class Work>
+void with_type(int dtype, Work work) {
+  if (dtype == kBFloat16) return work(BFloat16{});
+  if (dtype == kFloat16) return work(Float16{});
+  work(float{});
+}
+
+struct Span : Extent {
+  void* data;
+};
+
+struct AdamSegment : Extent {
+  float* master;
+  void* grad;
+  float* exp_avg;
+  float* exp_avg_sq;
+  void* weight;
+  double step_size, inverse_root_correction;
+};
+
+// In the order of tables.adam_constants.
+struct AdamConstants {
+  float grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt_edits;
+};
+
+// A float's square is exact in a double, and cannot overflow there.
+template <class T>
+double sum_squares(const T* data, Chunk chunk) {
+  Doubles low = {}, high = {};
+  for_each_vector<SS>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(data + at);
+    Floats x = load(data + at, lanes);
+    HalfOfFloats halves[2];
+    memcpy(halves, &x, sizeof x);
+    low += to_doubles(halves[0]) * to_doubles(halves[0]);
+    high += to_doubles(halves[1]) * to_doubles(halves[1]);
+  });
+  double total = 0;
+  for (int lane = 0; lane < kLanes / 2; ++lane) total += low[lane] + high[lane];
+  return total;
+}
+
+template <class T>
+void scale(T* data, float multiplier, Chunk chunk) {
+  for_each_vector<SS>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(data + at);
+    store(data + at, load(data + at, lanes) * multiplier, lanes);
+  });
+}
+
+template <class Total, class Part>
+void accumulate(Total* total, const Part* const* parts, int count, bool overwrite, Chunk chunk) {
+  for_each_vector<SA>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(total + at);
+    prefetch(parts[0] + at);
+    Floats sum = load(parts[0] + at, lanes);
+    for (int part = 1; part < count; ++part) {
+      prefetch(parts[part] + at);
+      sum += load(parts[part] + at, lanes);
+    }
+    store(total + at, overwrite ? sum : load(total + at, lanes) + sum, lanes);
+  });
+}
+
+// A Weight of float stands for no 16-bit copy.
+template <class Grad, class Weight>
+void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
+  constexpr bool kHasCopy = sizeof(Weight) == 2;
+  const Grad* grads = (const Grad*)segment.grad;
+  Weight* weights = (Weight*)segment.weight;
+  const float step_size = segment.step_size, correction = segment.inverse_root_correction;
+
+  for_each_vector<SA>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(segment.master + at);
+    prefetch(grads + at);
+    prefetch(segment.exp_avg + at);
+    prefetch(segment.exp_avg_sq + at);
+
+    Floats master = load(segment.master + at, lanes);
+    if constexpr (kHasCopy) {
+      prefetch(weights + at);
+      if (c.adopt_edits) {
+        Floats weight = load(weights + at, lanes);
+        master = select(weight == decode(encode(master, Weight{}), Weight{}), master, weight);
+      }
+    }
+    Floats grad = load(grads + at, lanes) * c.grad_multiplier;
+    if (c.l2) grad += c.l2 * master;
+
+    Floats exp_avg = load(segment.exp_avg + at, lanes);
+    exp_avg += c.one_minus_beta1 * (grad - exp_avg);
+#ifndef NOFLUSH
+    // Without gradients a moment decays to a subnormal and stays there, slowing every later step.
+    exp_avg = select(magnitude(exp_avg) < FLT_MIN, Floats{}, exp_avg);
+#endif
+    Floats exp_avg_sq = load(segment.exp_avg_sq + at, lanes);
+    exp_avg_sq = c.beta2 * exp_avg_sq + c.one_minus_beta2 * grad * grad;
+#ifdef NODIV
+    master = master * c.decay - step_size * exp_avg * ((exp_avg_sq) * correction + c.eps);
+#else
+    master = master * c.decay - step_size * exp_avg / (square_root(exp_avg_sq) * correction + c.eps);
+#endif
+
+    store(segment.exp_avg + at, exp_avg, lanes);
+    store(segment.exp_avg_sq + at, exp_avg_sq, lanes);
+    store(segment.master + at, master, lanes);
+    if constexpr (kHasCopy) store(weights + at, master, lanes);
+  });
+}
+
+}  // namespace
+
+extern "C" {
+
+// Leaves each chunk's sum in `sums`.
+void zerocore_sum_squares(const Span* spans, int64_t count, int threads, int dtype, double* sums) {
+  for_each_chunk(spans, count, threads, [=](Chunk chunk) {
+    with_type(dtype, [&](auto type) {
+      sums[chunk.index] = sum_squares((decltype(type)*)spans[chunk.segment].data, chunk);
+    });
+  });
+}
+
+void zerocore_scale(const Span* spans, int64_t count, int threads, int dtype, float multiplier) {
+  for_each_chunk(spans, count, threads, [=](Chunk chunk) {
+    with_type(dtype, [&](auto type) {
+      scale((decltype(type)*)spans[chunk.segment].data, multiplier, chunk);
+    });
+  });
+}
+
+void zerocore_adam(const AdamSegment* segments, int64_t count, int threads, int grad_dtype,
+                   int weight_dtype, const AdamConstants* constants) {
+  for_each_chunk(segments, count, threads, [=](Chunk chunk) {
+    with_type(grad_dtype, [&](auto grad) {
+      with_type(weight_dtype, [&](auto weight) {
+        adam<decltype(grad), decltype(weight)>(segments[chunk.segment], *constants, chunk);
+      });
+    });
+  });
+}
+
+void zerocore_accumulate(void* total, int64_t length, int threads, int total_dtype, int part_dtype,
+                         void** parts, int count, bool overwrite) {
+  const Extent whole = {length, 0};
+  for_each_chunk(&whole, 1, threads, [=](Chunk chunk) {
+    with_type(total_dtype, [&](auto sum) {
+      with_type(part_dtype, [&](auto part) {
+        accumulate((decltype(sum)*)total, (decltype(part)**)parts, count, overwrite, chunk);
+      });
+    });
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,71 @@
+"""The ops for host memory: calls into csrc/host_ops.cpp, which run without the GIL."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zerocore.op_builder import reference, tables
+from zerocore.op_builder.interface import AdamSegment, AdamSettings
+
+_CHUNK = 1 << 16  # kChunk in csrc/loops.h
+_HOST = torch.device("cpu")
+_code = tables.DTYPES.index
+
+
+class HostOps:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        common = [c_void_p, c_int64, c_int, c_int]  # The data, its length, threads and a dtype.
+        library.zerocore_sum_squares.argtypes = [*common, c_void_p]
+        library.zerocore_scale.argtypes = [*common, c_float]
+        library.zerocore_adam.argtypes = [*common, c_int, c_void_p]
+        library.zerocore_accumulate.argtypes = [*common, c_int, c_void_p, c_int, c_bool]
+        self._library = library
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        by_dtype, left_over = tables.span_tables(tensors, _HOST, _CHUNK)
+        total = reference.sum_squares(left_over, _HOST)
+        for dtype, table in by_dtype.items():
+            sums = np.empty(table.chunks, dtype=np.float64)
+            self._library.zerocore_sum_squares(*_work(table), _code(dtype), sums.ctypes.data)
+            total += sums.sum()  # torch's own sum would depend on the number of threads.
+        return total
+
+    def scale(self, tensors: Sequence[Tensor], multiplier: float) -> None:
+        by_dtype, left_over = tables.span_tables(tensors, _HOST, _CHUNK)
+        reference.scale(left_over, multiplier)
+        for dtype, table in by_dtype.items():
+            self._library.zerocore_scale(*_work(table), _code(dtype), multiplier)
+
+    def adam(
+        self, segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float
+    ) -> None:
+        by_variant, left_over = tables.adam_tables(segments, settings, _HOST, _CHUNK)
+        reference.adam(left_over, settings, grad_multiplier)
+        values = tables.AdamConstants.of(settings, grad_multiplier)
+        constants = (c_float * len(values))(*values)
+        for (grad, weight), table in by_variant.items():
+            codes = _code(grad), _code(weight or torch.float32)
+            self._library.zerocore_adam(*_work(table), *codes, constants)
+
+    def accumulate(self, total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
+        length = total.numel()
+        if not (
+            all(tables.fits(tensor, length, _HOST) for tensor in (total, *parts))
+            and len({part.dtype for part in parts}) == 1
+            and total.dtype in tables.DTYPES
+            and parts[0].dtype in tables.DTYPES
+        ):
+            reference.accumulate(total, parts, overwrite)
+            return
+        work = total.data_ptr(), length, torch.get_num_threads()
+        codes = _code(total.dtype), _code(parts[0].dtype)
+        addresses = (c_void_p * len(parts))(*(part.data_ptr() for part in parts))
+        self._library.zerocore_accumulate(*work, *codes, addresses, len(parts), overwrite)
+
+
+def _work(table: tables.Table) -> tuple[int, int, int]:
+    return table.rows.ctypes.data, len(table.rows), torch.get_num_threads()

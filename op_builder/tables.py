@@ -1,0 +1,126 @@
+"""Lists of tensors as tables of addresses, so that one call of a kernel covers them all.
+
+A table holds the segments of one dtype variant, a row of 64-bit cells each. A row starts with the
+segment's length and the number of its first chunk, the unit of work of a thread or a GPU block.
+Kernels trust their tables, so everything is checked here. What they do not cover (float64,
+strided tensors) is handed back for the reference.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zerocore.errors import UsageError
+from zerocore.op_builder.interface import AdamSegment, AdamSettings
+
+# In the order of the C++ enum DType.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The dtypes of the gradient and of the 16-bit copy, if there is one.
+AdamVariant = tuple[torch.dtype, torch.dtype | None]
+ADAM_VARIANTS = [(grad, weight) for grad in DTYPES for weight in (None, *DTYPES[1:])]
+
+
+class Table(NamedTuple):
+    rows: np.ndarray
+    chunks: int
+
+
+def span_tables(
+    tensors: Sequence[Tensor], device: torch.device, chunk: int
+) -> tuple[dict[torch.dtype, Table], list[Tensor]]:
+    """Rows of length, first chunk and address by dtype, and the tensors left over."""
+    cells: dict[torch.dtype, list[int]] = defaultdict(list)
+    left_over = []
+    for tensor in tensors:
+        if not (length := tensor.numel()):
+            continue
+        if fits(tensor, length, device) and tensor.dtype in DTYPES:
+            cells[tensor.dtype] += (length, 0, tensor.data_ptr())
+        else:
+            left_over.append(tensor)
+    return {dtype: _table(flat, 3, chunk) for dtype, flat in cells.items()}, left_over
+
+
+def adam_tables(
+    segments: Sequence[AdamSegment], settings: AdamSettings, device: torch.device, chunk: int
+) -> tuple[dict[AdamVariant, Table], list[AdamSegment]]:
+    """Tables by variant, and the segments left over.
+
+    A row holds length, first chunk, the five addresses in AdamSegment's order, and as doubles the
+    step size and the inverse of the root correction.
+    """
+    cells: dict[AdamVariant, list[int]] = defaultdict(list)
+    factors_of_step: dict[int, list[int]] = {}
+    left_over = []
+    for segment in segments:
+        master, grad, exp_avg, exp_avg_sq, weight, step = segment
+        length = master.numel()
+        variant = (grad.dtype, None if weight is None else weight.dtype)
+        if not (
+            fits(master, length, device)
+            and fits(grad, length, device)
+            and fits(exp_avg, length, device)
+            and fits(exp_avg_sq, length, device)
+            and (weight is None or fits(weight, length, device))
+            and master.dtype is exp_avg.dtype is exp_avg_sq.dtype is torch.float32
+            and (variant in cells or variant in ADAM_VARIANTS)
+        ):
+            left_over.append(segment)
+        elif length:
+            if step not in factors_of_step:
+                step_size, root_correction = settings.corrections(step)
+                factors = np.array([step_size, 1 / root_correction], dtype=np.float64)
+                factors_of_step[step] = factors.view(np.int64).tolist()
+            row = cells[variant]
+            row += (length, 0, master.data_ptr(), grad.data_ptr(), exp_avg.data_ptr())
+            row += (exp_avg_sq.data_ptr(), 0 if weight is None else weight.data_ptr())
+            row += factors_of_step[step]
+    return {variant: _table(flat, 9, chunk) for variant, flat in cells.items()}, left_over
+
+
+class AdamConstants(NamedTuple):
+    """What all segments of a call share, worked out in double precision before it is rounded."""
+
+    grad_multiplier: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+    l2: float
+    decay: float
+    adopt_edits: float
+
+    @classmethod
+    def of(cls, settings: AdamSettings, grad_multiplier: float) -> "AdamConstants":
+        decay = settings.weight_decay
+        l2, factor = (0, 1 - settings.lr * decay) if settings.decoupled else (decay, 1)
+        moments = (1 - settings.beta1, settings.beta2, 1 - settings.beta2)
+        values = (grad_multiplier, *moments, settings.eps, l2, factor, settings.adopt_weight_edits)
+        # All floats, since Triton compiles a kernel again when an argument's type changes.
+        return cls(*map(float, values))
+
+
+def fits(tensor: Tensor, length: int, device: torch.device) -> bool:
+    """Whether `length` elements start at the tensor's address. Raises if it has not that many."""
+    if tensor.device != device:
+        raise UsageError(
+            f"A tensor on {tensor.device} was passed to the ops for {device}. "
+            "Move it, or use ops_for(tensor.device)."
+        )
+    if tensor.numel() != length:
+        raise UsageError(
+            f"Tensors that an op walks together must have one length, but have {length} and "
+            f"{tensor.numel()} elements."
+        )
+    return tensor.is_contiguous()
+
+
+def _table(cells: list[int], width: int, chunk: int) -> Table:
+    rows = np.array(cells, dtype=np.int64).reshape(-1, width)
+    chunks = -(-rows[:, 0] // chunk)
+    rows[1:, 1] = chunks[:-1].cumsum()
+    return Table(rows, int(chunks.sum()))

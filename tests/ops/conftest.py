@@ -1,0 +1,67 @@
+import importlib.util
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.op_builder import ScaleBuilder, host_library, ops_for, reference
+from zerocore.op_builder.host_ops import HostOps
+
+HOST = torch.device("cpu")
+
+
+def implementations():
+    # Triton reads the variable when it is imported, so test_triton.py starts a pytest with it.
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        return ["interpreted"]
+    widest = get_accelerator().build_target(HOST).vector_instructions
+    on_gpu = get_accelerator().device() != HOST
+    return ["torch", *dict.fromkeys(["baseline", widest]), *["gpu"] * on_gpu]
+
+
+@pytest.fixture(scope="session", params=implementations())
+def implementation(request):
+    """Each implementation that can run here, as `ops` and the `device` of their tensors."""
+    device = get_accelerator().device() if request.param == "gpu" else HOST
+    if request.param == "torch":
+        ops = reference.ops(HOST)
+    elif request.param == "gpu":
+        assert ScaleBuilder(device).choose().implementation == "Triton"
+        ops = ops_for(device)
+    elif request.param == "interpreted":
+        from zerocore.op_builder.triton_ops import TritonOps
+
+        ops = TritonOps(HOST)
+    else:
+        target = replace(get_accelerator().build_target(HOST), vector_instructions=request.param)
+        ops = HostOps(host_library.load(target)[0])
+    return SimpleNamespace(ops=ops, device=device)
+
+
+@pytest.fixture
+def ops(implementation):
+    return implementation.ops
+
+
+@pytest.fixture
+def device(implementation):
+    return implementation.device
+
+
+@pytest.fixture
+def random(device):
+    """Makes seeded tensors that start `offset` elements into a buffer, between guard elements."""
+    generator = torch.Generator().manual_seed(0)
+    guards = []
+
+    def make(length, dtype=torch.float32, offset=0):
+        start = 16 + offset
+        buffer = torch.randn(start + length + 16, generator=generator).to(device, dtype)
+        guards.extend((guard, guard.clone()) for guard in (buffer[:start], buffer[-16:]))
+        return buffer[start : start + length]
+
+    yield make
+    assert all(torch.equal(*pair) for pair in guards), "an op wrote outside its tensors"

@@ -1,0 +1,52 @@
+import os
+import textwrap
+
+import pytest
+
+from tests.launcher.running import Launches
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Each test has a folder of its own, as its home and its working directory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ZEROCORE_ACCELERATOR", "cpu")
+    for name in ("OMP_NUM_THREADS", "DS_ENV_FILE", "PDSH_SSH_ARGS_APPEND"):
+        monkeypatch.delenv(name, raising=False)
+    original = os.environ.copy()
+    yield tmp_path
+    os.environ.clear()
+    os.environ.update(original)
+
+
+@pytest.fixture
+def script(workspace):
+    """Writes train.py, after a preamble of the names that the test scripts share."""
+    preamble = """
+        import json, os, signal, subprocess, sys, time
+        from pathlib import Path
+
+        rank = int(os.environ["RANK"])
+
+        def publish(name, value=None):
+            Path(f"{name}.tmp").write_text(json.dumps(value))
+            os.replace(f"{name}.tmp", name)
+
+        def await_file(name):
+            while not os.path.exists(name):
+                time.sleep(0.01)
+    """
+
+    def write(body):
+        (workspace / "train.py").write_text(textwrap.dedent(preamble) + textwrap.dedent(body))
+        return "train.py"
+
+    return write
+
+
+@pytest.fixture
+def launches(workspace):
+    started = Launches(workspace)
+    yield started
+    started.close()

@@ -1,0 +1,92 @@
+"""Start launchers from tests, and look at what they leave."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+# Only ever waited out by a test that fails.
+PATIENCE = 120
+
+LAUNCHER = [sys.executable, "-m", "zerocore"]
+BARE_LAUNCHER = [sys.executable, str(Path(__file__).with_name("bare_launcher.py"))]
+
+# For a script: start a child and a daemon that both ignore TERM, and publish all three ids.
+START_FAMILY = """
+        stubborn = "trap '' TERM; exec sleep 600"
+        child = subprocess.Popen(["sh", "-c", stubborn])
+        daemon = subprocess.check_output(
+            ["sh", "-c", f"({stubborn}) >/dev/null & echo $!"], start_new_session=True
+        )
+        publish(f"family{rank}", [os.getpid(), child.pid, int(daemon)])
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def published(name):
+    wait_until(Path(name).exists)
+    return json.loads(Path(name).read_text())
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Launch:
+    """One launcher, whose output goes to a file so that reading it never waits for a survivor."""
+
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("w") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            self.process = psutil.Popen(command, start_new_session=True, **streams | options)
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def last_line(self):
+        return self.output.splitlines()[-1]
+
+
+class Launches:
+    def __init__(self, folder):
+        self._folder = folder
+        self._known = []
+
+    def start(self, *arguments, launcher=LAUNCHER, **options):
+        log = self._folder / f"launcher{len(self._known)}.log"
+        launch = Launch([*launcher, *map(str, arguments)], log, **options)
+        self._known.append(launch.process)
+        return launch
+
+    def start_bare(self, ranks, *arguments, grace_period=60, **options):
+        return self.start(ranks, grace_period, *arguments, launcher=BARE_LAUNCHER, **options)
+
+    def families(self, ranks):
+        """The processes of the ranks that ran START_FAMILY."""
+        found = [psutil.Process(pid) for rank in ranks for pid in published(f"family{rank}")]
+        self._known += found
+        return found
+
+    def close(self):
+        for process in self._known:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

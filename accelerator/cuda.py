@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.cuda.nccl
 
 from zerocore.accelerator.interface import Accelerator
 from zerocore.accelerator.target import BuildTarget
@@ -43,6 +44,12 @@ class CudaAccelerator(Accelerator):
 
     def communication_backend_name(self) -> str:
         return "nccl"
+
+    def library_versions(self) -> dict[str, str]:
+        versions = {"CUDA": str(torch.version.cuda)}
+        if torch.distributed.is_nccl_available():
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return versions
 
     def Stream(self, priority: int = 0) -> torch.cuda.Stream:
         return torch.cuda.Stream(priority=priority)

@@ -74,6 +74,10 @@ class Accelerator(ABC):
     @abstractmethod
     def communication_backend_name(self) -> str: ...
 
+    def library_versions(self) -> dict[str, str]:
+        """The device's own libraries, by name."""
+        return {}
+
     # Streams and events
 
     @abstractmethod

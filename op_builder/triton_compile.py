@@ -55,7 +55,7 @@ def _compile(op: str, dtypes: tuple[torch.dtype | None, ...], target: BuildTarge
     return triton.compile(
         ASTSource(kernel, signature, constants, attributes),
         target=GPUTarget(target.kind, target.capability, _WARP_SIZE),
-        options={"num_warps": triton_kernels.WARPS},
+        options=triton_kernels.OPTIONS,
     ).asm["cubin"]
 
 

@@ -4,15 +4,20 @@ A program handles one chunk of one segment. Where all its addresses are 16-byte 
 whole blocks without a mask, which compiles to 128-bit loads and stores; a masked loop takes the
 rest. Sizes, addresses and step counts arrive in the table, so only dtypes cause a compile.
 """
+# Triton gives annotations a meaning of its own, and writes compile-time arguments in capitals.
 # mypy: allow-untyped-defs, allow-incomplete-defs
-# Triton reads annotations as types to compile for, and helpers here take several.
+# ruff: noqa: SIM300
 
 import triton
 import triton.language as tl
 
-WARPS = 4
-BLOCK = tl.constexpr(8 * 32 * WARPS)  # Eight 16-bit elements fill a thread's 128-bit load.
-CHUNK = tl.constexpr(16 * BLOCK.value)
+# Without fused multiply-add, like the host kernels.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# Elements per turn of the two loops. The first gives a thread eight, which in 16 bits make one
+# 128-bit load. The second needs registers for each element's address and mask, so it takes fewer.
+ALIGNED = tl.constexpr(1024)
+MASKED = tl.constexpr(512)
+CHUNK = tl.constexpr(16 * ALIGNED.value)
 
 
 @triton.jit
@@ -39,52 +44,65 @@ def _address(cell, begin, DTYPE: tl.constexpr):
 @triton.jit
 def _aligned_length(addresses, length):
     """How much of the chunk the unmasked loop takes, given the bitwise or of its addresses."""
-    return tl.where(addresses % 16 == 0, length // BLOCK * BLOCK, 0)
+    return tl.where(addresses % 16 == 0, length // ALIGNED * ALIGNED, 0)
 
 
 @triton.jit
-def _pointers(address, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
-    if ALIGNED:
-        address = address // 16 * 16  # Changes nothing, but proves the alignment to the compiler.
-    return address.to(tl.pointer_type(DTYPE)) + start + tl.arange(0, BLOCK)
+def _pointers(address, start, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+    first = address.to(tl.pointer_type(DTYPE)) + start
+    if BLOCK == ALIGNED:
+        first = tl.multiple_of(first, 16)
+    return first + tl.arange(0, BLOCK)
+
+
+# Triton's interpreter truncates to bf16 and misreads its subnormals. Converting with integer
+# arithmetic gives torch's bits both there and on a GPU.
+
+
+@triton.jit
+def _widen(x):
+    if x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
 
 
 @triton.jit
 def _narrow(x, DTYPE: tl.constexpr):
-    if DTYPE == tl.bfloat16:  # noqa: SIM300
-        # To nearest even, by hand: Triton's interpreter truncates, and must agree with the GPU.
+    if DTYPE == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
-        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        narrowed = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrow = tl.where(x == x, nearest_even, 0x7FC0).to(tl.uint16).to(DTYPE, bitcast=True)
     else:
-        narrowed = x.to(DTYPE)
-    return narrowed
+        narrow = x.to(DTYPE)
+    return narrow
 
 
 @triton.jit
-def _load(address, start, length, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
-    pointers = _pointers(address, start, DTYPE, ALIGNED)
-    if ALIGNED:
+def _load(address, start, end, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+    pointers = _pointers(address, start, DTYPE, BLOCK)
+    if BLOCK == ALIGNED:
         x = tl.load(pointers)
     else:
-        x = tl.load(pointers, mask=start + tl.arange(0, BLOCK) < length, other=0.0)
-    return x.to(tl.float32)
+        x = tl.load(pointers, mask=start + tl.arange(0, BLOCK) < end, other=0.0)
+    return _widen(x)
 
 
 @triton.jit
-def _store(address, x, start, length, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
-    pointers = _pointers(address, start, DTYPE, ALIGNED)
-    if ALIGNED:
+def _store(address, x, start, end, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+    pointers = _pointers(address, start, DTYPE, BLOCK)
+    if BLOCK == ALIGNED:
         tl.store(pointers, _narrow(x, DTYPE))
     else:
-        tl.store(pointers, _narrow(x, DTYPE), mask=start + tl.arange(0, BLOCK) < length)
+        tl.store(pointers, _narrow(x, DTYPE), mask=start + tl.arange(0, BLOCK) < end)
 
 
 @triton.jit
-def _sum_squares_range(data, start, end, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _sum_squares_range(data, start, end, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
     squares = tl.zeros([BLOCK], tl.float64)
     while start < end:
-        x = _load(data, start, end, DTYPE, ALIGNED).to(tl.float64)
+        x = _load(data, start, end, DTYPE, BLOCK).to(tl.float64)
         squares += x * x
         start += BLOCK
     return tl.sum(squares)
@@ -96,17 +114,17 @@ def sum_squares(table, count, sums, DTYPE: tl.constexpr):
     row, begin, length = _locate(table, count, 3)
     data = _address(row + 2, begin, DTYPE)
     aligned = _aligned_length(data, length)
-    total = _sum_squares_range(data, aligned * 0, aligned, DTYPE, True)
+    total = _sum_squares_range(data, aligned * 0, aligned, DTYPE, ALIGNED)
     if aligned < length:
-        total += _sum_squares_range(data, aligned, length, DTYPE, False)
+        total += _sum_squares_range(data, aligned, length, DTYPE, MASKED)
     tl.store(sums + tl.program_id(0), total)
 
 
 @triton.jit
-def _scale_range(data, multiplier, start, end, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
+def _scale_range(data, multiplier, start, end, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
     while start < end:
-        x = _load(data, start, end, DTYPE, ALIGNED)
-        _store(data, x * multiplier, start, end, DTYPE, ALIGNED)
+        x = _load(data, start, end, DTYPE, BLOCK)
+        _store(data, x * multiplier, start, end, DTYPE, BLOCK)
         start += BLOCK
 
 
@@ -115,26 +133,25 @@ def scale(table, count, multiplier, DTYPE: tl.constexpr):
     row, begin, length = _locate(table, count, 3)
     data = _address(row + 2, begin, DTYPE)
     aligned = _aligned_length(data, length)
-    _scale_range(data, multiplier, aligned * 0, aligned, DTYPE, True)
-    _scale_range(data, multiplier, aligned, length, DTYPE, False)
+    _scale_range(data, multiplier, aligned * 0, aligned, DTYPE, ALIGNED)
+    _scale_range(data, multiplier, aligned, length, DTYPE, MASKED)
 
 
 @triton.jit
 def _adam_range(
-    addresses, numbers, start, end, GRAD: tl.constexpr, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr
+    addresses, numbers, start, end, GRAD: tl.constexpr, WEIGHT: tl.constexpr, BLOCK: tl.constexpr
 ):
     masters, grads, exp_avgs, exp_avg_sqs, weights = addresses
     step_size, correction, constants = numbers
     grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt = constants
     while start < end:
-        master = _load(masters, start, end, tl.float32, ALIGNED)
-        grad = _load(grads, start, end, GRAD, ALIGNED)
-        exp_avg = _load(exp_avgs, start, end, tl.float32, ALIGNED)
-        exp_avg_sq = _load(exp_avg_sqs, start, end, tl.float32, ALIGNED)
-        if WEIGHT != tl.float32:  # noqa: SIM102, SIM300
-            if adopt != 0:
-                weight = _load(weights, start, end, WEIGHT, ALIGNED)
-                master = tl.where(weight == _narrow(master, WEIGHT).to(tl.float32), master, weight)
+        master = _load(masters, start, end, tl.float32, BLOCK)
+        grad = _load(grads, start, end, GRAD, BLOCK)
+        exp_avg = _load(exp_avgs, start, end, tl.float32, BLOCK)
+        exp_avg_sq = _load(exp_avg_sqs, start, end, tl.float32, BLOCK)
+        if WEIGHT != tl.float32 and adopt != 0:
+            weight = _load(weights, start, end, WEIGHT, BLOCK)
+            master = tl.where(weight == _widen(_narrow(master, WEIGHT)), master, weight)
 
         grad *= grad_multiplier
         grad = tl.where(l2 != 0, grad + l2 * master, grad)
@@ -143,11 +160,11 @@ def _adam_range(
         denominator = tl.sqrt_rn(exp_avg_sq) * correction + eps
         master = master * decay - tl.div_rn(step_size * exp_avg, denominator)
 
-        _store(masters, master, start, end, tl.float32, ALIGNED)
-        _store(exp_avgs, exp_avg, start, end, tl.float32, ALIGNED)
-        _store(exp_avg_sqs, exp_avg_sq, start, end, tl.float32, ALIGNED)
-        if WEIGHT != tl.float32:  # noqa: SIM300
-            _store(weights, master, start, end, WEIGHT, ALIGNED)
+        _store(masters, master, start, end, tl.float32, BLOCK)
+        _store(exp_avgs, exp_avg, start, end, tl.float32, BLOCK)
+        _store(exp_avg_sqs, exp_avg_sq, start, end, tl.float32, BLOCK)
+        if WEIGHT != tl.float32:
+            _store(weights, master, start, end, WEIGHT, BLOCK)
         start += BLOCK
 
 
@@ -180,5 +197,5 @@ def adam(
     constants = (grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt)
     numbers = (step_size, correction, constants)
     aligned = _aligned_length(masters | grads | exp_avgs | exp_avg_sqs | weights, length)
-    _adam_range(addresses, numbers, aligned * 0, aligned, GRAD, WEIGHT, True)
-    _adam_range(addresses, numbers, aligned, length, GRAD, WEIGHT, False)
+    _adam_range(addresses, numbers, aligned * 0, aligned, GRAD, WEIGHT, ALIGNED)
+    _adam_range(addresses, numbers, aligned, length, GRAD, WEIGHT, MASKED)

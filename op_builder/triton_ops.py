@@ -55,4 +55,4 @@ class TritonOps:
         pinned = get_accelerator().pin_memory(torch.from_numpy(table.rows))
         rows = pinned.to(self._device, non_blocking=True)
         with torch.accelerator.device_index(self._device.index):
-            kernel[(table.chunks,)](rows, len(rows), *arguments, num_warps=triton_kernels.WARPS)
+            kernel[(table.chunks,)](rows, len(rows), *arguments, **triton_kernels.OPTIONS)

@@ -31,7 +31,7 @@ struct AdamSegment : Extent {
   double step_size, inverse_root_correction;
 };
 
-// In the order of tables.adam_constants.
+// In the order of tables.AdamConstants.
 struct AdamConstants {
   float grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt_edits;
 };
@@ -40,7 +40,7 @@ struct AdamConstants {
 template <class T>
 double sum_squares(const T* data, Chunk chunk) {
   Doubles low = {}, high = {};
-  for_each_vector<SS>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
+  for_each_vector<4>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
     prefetch(data + at);
     Floats x = load(data + at, lanes);
     HalfOfFloats halves[2];
@@ -55,7 +55,7 @@ double sum_squares(const T* data, Chunk chunk) {
 
 template <class T>
 void scale(T* data, float multiplier, Chunk chunk) {
-  for_each_vector<SS>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+  for_each_vector<4>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
     prefetch(data + at);
     store(data + at, load(data + at, lanes) * multiplier, lanes);
   });
@@ -63,7 +63,7 @@ void scale(T* data, float multiplier, Chunk chunk) {
 
 template <class Total, class Part>
 void accumulate(Total* total, const Part* const* parts, int count, bool overwrite, Chunk chunk) {
-  for_each_vector<SA>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+  for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
     prefetch(total + at);
     prefetch(parts[0] + at);
     Floats sum = load(parts[0] + at, lanes);
@@ -83,7 +83,7 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
   Weight* weights = (Weight*)segment.weight;
   const float step_size = segment.step_size, correction = segment.inverse_root_correction;
 
-  for_each_vector<SA>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+  for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
     prefetch(segment.master + at);
     prefetch(grads + at);
     prefetch(segment.exp_avg + at);
@@ -94,7 +94,7 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
       prefetch(weights + at);
       if (c.adopt_edits) {
         Floats weight = load(weights + at, lanes);
-        master = select(weight == decode(encode(master, Weight{}), Weight{}), master, weight);
+        master = select(weight == rounded(master, Weight{}), master, weight);
       }
     }
     Floats grad = load(grads + at, lanes) * c.grad_multiplier;
@@ -102,17 +102,12 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
 
     Floats exp_avg = load(segment.exp_avg + at, lanes);
     exp_avg += c.one_minus_beta1 * (grad - exp_avg);
-#ifndef NOFLUSH
     // Without gradients a moment decays to a subnormal and stays there, slowing every later step.
     exp_avg = select(magnitude(exp_avg) < FLT_MIN, Floats{}, exp_avg);
-#endif
     Floats exp_avg_sq = load(segment.exp_avg_sq + at, lanes);
     exp_avg_sq = c.beta2 * exp_avg_sq + c.one_minus_beta2 * grad * grad;
-#ifdef NODIV
-    master = master * c.decay - step_size * exp_avg * ((exp_avg_sq) * correction + c.eps);
-#else
-    master = master * c.decay - step_size * exp_avg / (square_root(exp_avg_sq) * correction + c.eps);
-#endif
+    Floats denominator = square_root(exp_avg_sq) * correction + c.eps;
+    master = master * c.decay - step_size * exp_avg / denominator;
 
     store(segment.exp_avg + at, exp_avg, lanes);
     store(segment.exp_avg_sq + at, exp_avg_sq, lanes);

@@ -41,24 +41,12 @@ void for_each_chunk(const Segment* segments, int64_t count, int threads, Work wo
   }
 }
 
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-#ifndef LOC
-#define LOC 3
-#endif
-template <class T>
-INLINE void prefetch(const T* at) {
-  if (AHEAD) __builtin_prefetch((const char*)at + AHEAD, 0, LOC);
-}
+// One core reaches its memory bandwidth only with many loads in flight, and the hardware's own
+// prefetcher stops at every page. Past the end of a tensor this is harmless.
+INLINE void prefetch(const void* at) { __builtin_prefetch((const char*)at + 1024); }
 
-#ifndef SS
-#define SS 4
-#endif
-#ifndef SA
-#define SA 1
-#endif
-// Calls `work(offset, lanes)` for each vector of the chunk.
+// Calls `work(offset, lanes)` for each vector of the chunk, going through `kStreams` parts of it
+// side by side. A kernel with a single tensor needs several to keep enough loads in flight.
 template <int kStreams, class Work>
 INLINE void for_each_vector(Chunk chunk, Work work) {
   const int64_t stride = (chunk.end - chunk.begin) / (kStreams * kLanes) * kLanes;

@@ -39,12 +39,17 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7FFFFFFF); }
 INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE Doubles to_doubles(HalfOfFloats x) { return _mm512_cvtps_pd(x); }
 INLINE Bits widen(ShortBits x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE ShortBits narrow(Bits x) { return (ShortBits)_mm512_cvtepi32_epi16((__m512i)x); }
 INLINE Floats decode(ShortBits x, Float16) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE ShortBits encode(Floats x, Float16) { return (ShortBits)_mm512_cvtps_ph(x, 0); }
 #elif defined(__AVX2__)
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE Doubles to_doubles(HalfOfFloats x) { return _mm256_cvtps_pd(x); }
 INLINE Bits widen(ShortBits x) { return (Bits)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE ShortBits narrow(Bits x) {
+  __m128i low = _mm256_castsi256_si128((__m256i)x), high = _mm256_extracti128_si256((__m256i)x, 1);
+  return (ShortBits)_mm_packus_epi32(low, high);
+}
 INLINE Floats decode(ShortBits x, Float16) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE ShortBits encode(Floats x, Float16) { return (ShortBits)_mm256_cvtps_ph(x, 0); }
 #else
@@ -54,6 +59,7 @@ INLINE Floats square_root(Floats x) {
 }
 INLINE Doubles to_doubles(HalfOfFloats x) { return __builtin_convertvector(x, Doubles); }
 INLINE Bits widen(ShortBits x) { return __builtin_convertvector(x, Bits); }
+INLINE ShortBits narrow(Bits x) { return __builtin_convertvector(x, ShortBits); }
 
 INLINE Floats decode(ShortBits x, Float16) {
   Bits sign = (widen(x) & 0x8000) << 16, rest = (widen(x) & 0x7FFF) << 13;
@@ -68,15 +74,20 @@ INLINE ShortBits encode(Floats x, Float16) {
   Bits subnormal = (Bits)(size + 0.5f) - 0x3F000000;
   Bits inf_or_nan = 0x7C00 | ((Bits)(x != x) & 0x200);
   Bits bits = select(size < 0x1p16f, select(size < 0x1p-14f, subnormal, normal), inf_or_nan);
-  return __builtin_convertvector(bits | ((Bits)x >> 16 & 0x8000), ShortBits);
+  return narrow(bits | ((Bits)x >> 16 & 0x8000));
 }
 #endif
 
-INLINE Floats decode(ShortBits x, BFloat16) { return (Floats)(widen(x) << 16); }
+// The nearest value that the format can hold, with ties to even.
+INLINE Floats rounded(Floats x, Float16 format) { return decode(encode(x, format), format); }
+INLINE Floats rounded(Floats x, BFloat16) {
+  Bits carried = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);
+  return (Floats)select(x == x, carried & 0xFFFF0000, Bits{} + 0x7FC00000);
+}
 
-INLINE ShortBits encode(Floats x, BFloat16) {
-  Bits nearest_even = ((Bits)x + 0x7FFF + ((Bits)x >> 16 & 1)) >> 16;
-  return __builtin_convertvector(select(x == x, nearest_even, Bits{} + 0x7FC0), ShortBits);
+INLINE Floats decode(ShortBits x, BFloat16) { return (Floats)(widen(x) << 16); }
+INLINE ShortBits encode(Floats x, BFloat16 format) {
+  return narrow((Bits)rounded(x, format) >> 16);
 }
 
 // Loads and stores take any alignment. They touch only the first `lanes` elements, and a load

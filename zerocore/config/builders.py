@@ -2,10 +2,12 @@
 
 import difflib
 import importlib
+import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationInfo, field_serializer, field_validator
+from pydantic_core import to_jsonable_python
 
 from zerocore.config.keys import Section, Support, hint, needed, refusal, refused, works
 from zerocore.config.values import (
@@ -24,6 +26,7 @@ from zerocore.config.values import (
 )
 
 _KERNEL_CHOICE = "zerocore chooses the kernel."
+_ParamsByType = dict[str, type[Section]]
 _WarmupType = Annotated[Literal["log", "linear"], AnyCase, Expects('"log" or "linear"')]
 
 
@@ -126,7 +129,7 @@ class OneCycleParams(_ScheduleParams):
 class BuilderConfig(Section):
     """Names a class to build. `params` holds only the arguments that were given and take effect."""
 
-    known_types: ClassVar[dict[str, type[Section]]]
+    known_types: ClassVar[_ParamsByType]
     torch_module: ClassVar[str]
     torch_base_class: ClassVar[str]
 
@@ -164,13 +167,28 @@ class BuilderConfig(Section):
             nearest = difflib.get_close_matches(self.type, [*self.known_types, *self.torch_types()])
             guess = f"Did you mean {nearest[0]}? " if nearest else ""
             choices = f"Use {', '.join(self.known_types)} or a class in {self.torch_module}."
-            return {"type": f"There is no class named {self.type!r}. {guess}{choices}"}
-        model = self.known_types.get(self.type, Section)
-        return {
-            f"params.{name}": f'{self.type} has no default for it. Give it a number, not "auto".'
-            for name in model.model_fields
-            if model.key(name).needed and name not in self.params
-        }
+            return {"type": f"No class has that name. {guess}{choices}"}
+        arguments = self._arguments()
+        unknown = f"{self.type} has no such argument. It takes {', '.join(arguments)}."
+        missing = f'{self.type} has no default for it. Give it a value other than "auto".'
+        obstacles = {name: unknown for name in self.params if name not in arguments}
+        for name, is_needed in arguments.items():
+            if is_needed and name not in self.params:
+                obstacles[name] = missing
+        return {f"params.{name}": text for name, text in obstacles.items()}
+
+    def _arguments(self) -> dict[str, bool]:
+        """The class's arguments after the parameters or the optimizer, and which are needed."""
+        if model := self.known_types.get(self.type):
+            return {name: model.key(name).needed for name in model.model_fields}
+        torch_class = getattr(importlib.import_module(self.torch_module), self.type)
+        _, *arguments = inspect.signature(torch_class).parameters.values()
+        return {argument.name: argument.default is argument.empty for argument in arguments}
+
+    @field_serializer("params", when_used="json")
+    def _params_as_json(self, params: dict[str, Any]) -> Any:
+        # A dict config may hold a function, whose address differs from rank to rank.
+        return to_jsonable_python(params, fallback=lambda value: type(value).__name__)
 
     @field_validator("type")
     @classmethod
@@ -193,7 +211,7 @@ def _match(name: str, candidates: list[str]) -> str | None:
 
 
 class OptimizerConfig(BuilderConfig):
-    known_types: ClassVar[dict[str, type[Section]]] = {
+    known_types: ClassVar[_ParamsByType] = {
         "Adam": AdamParams,
         "AdamW": AdamParams,
         "Lion": LionParams,
@@ -217,7 +235,7 @@ class OptimizerConfig(BuilderConfig):
 
 
 class SchedulerConfig(BuilderConfig):
-    known_types: ClassVar[dict[str, type[Section]]] = {
+    known_types: ClassVar[_ParamsByType] = {
         "WarmupLR": WarmupLRParams,
         "WarmupDecayLR": WarmupDecayLRParams,
         "WarmupCosineLR": WarmupCosineLRParams,

@@ -1,6 +1,7 @@
 """How a key is declared: beside its field, as working, as a hint or as refused."""
 
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -55,7 +56,7 @@ def hint(reason: str, *aliases: str, warns: bool = False) -> Any:
 
 
 def refused(reason: str, off: Any = False) -> Any:
-    """A key that is an error when it is above its `off` value."""
+    """A key that is an error unless it has its `off` value, or is a number below that."""
     return _field(off, Key(Support.REFUSED, reason))
 
 
@@ -76,10 +77,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
+    @functools.cache
     def key(cls, name: str) -> Key:
         return next(item for item in cls.model_fields[name].metadata if isinstance(item, Key))
 
     @classmethod
+    @functools.cache
     def spellings(cls) -> dict[str, str]:
         """The field behind every name that this section answers to."""
         return {
@@ -101,7 +104,9 @@ class Section(BaseModel):
     @classmethod
     def _refuse_when_on(cls, value: Any, info: ValidationInfo) -> Any:
         name = str(info.field_name)
-        key = cls.key(name)
-        if key.support is Support.REFUSED and value > cls.model_fields[name].default:
+        key, off = cls.key(name), cls.model_fields[name].default
+        if key.support is Support.REFUSED and (
+            value != off if isinstance(off, str) else value > off
+        ):
             raise refusal(key.text)
         return value

@@ -10,7 +10,7 @@ from zerocore.config.keys import Section
 from zerocore.config.reading import ConfigSource, read_config
 from zerocore.config.root import Config
 from zerocore.config.rules import apply_rules
-from zerocore.config.survey import Finding, Outcome, Survey
+from zerocore.config.survey import Finding, Outcome, Path, Survey
 from zerocore.config.values import show
 from zerocore.errors import ConfigError
 from zerocore.log import is_first_rank, warn_once
@@ -26,19 +26,21 @@ class Review:
     """What each key will do. `config` is None if a value could not be read."""
 
     config: Config | None
-    findings: list[Finding]
+    findings: dict[Path, Finding]
 
     @property
     def errors(self) -> list[Finding]:
-        fatal = {Outcome.REFUSED, Outcome.INVALID}
-        if self.config is not None and self.config.strict:
-            fatal.add(Outcome.UNKNOWN)
-        return [finding for finding in self.findings if finding.outcome in fatal]
+        return [finding for finding in self.findings.values() if finding.outcome in self._fatal]
 
     @property
     def warnings(self) -> list[Finding]:
-        doubtful, errors = {Outcome.UNKNOWN, Outcome.NO_EFFECT}, self.errors
-        return [item for item in self.findings if item.outcome in doubtful and item not in errors]
+        doubtful = {Outcome.UNKNOWN, Outcome.NO_EFFECT} - self._fatal
+        return [finding for finding in self.findings.values() if finding.outcome in doubtful]
+
+    @property
+    def _fatal(self) -> set[Outcome]:
+        strict = self.config is not None and self.config.strict
+        return {Outcome.REFUSED, Outcome.INVALID} | ({Outcome.UNKNOWN} if strict else set())
 
 
 def load_config(source: ConfigSource) -> Config:
@@ -69,7 +71,7 @@ def review_config(source: ConfigSource) -> Review:
         for error in failure.errors():
             outcome = Outcome.REFUSED if error["type"] == "refused" else Outcome.INVALID
             survey.judge(tuple(map(str, error["loc"])), outcome, _advice(error))
-    return Review(config, list(survey.findings.values()))
+    return Review(config, survey.findings)
 
 
 def check_arguments(model: type[Section], arguments: dict[str, Any]) -> None:

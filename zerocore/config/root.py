@@ -1,5 +1,7 @@
 """The top level of the config."""
 
+from typing import Annotated, Literal
+
 from zerocore.config.builders import OptimizerConfig, SchedulerConfig
 from zerocore.config.keys import Section, hint, refused, works
 from zerocore.config.sections import (
@@ -13,8 +15,10 @@ from zerocore.config.sections import (
     WandbConfig,
 )
 from zerocore.config.values import (
+    AnyCase,
     Count,
     Dtype,
+    Expects,
     Flag,
     Interval,
     Number,
@@ -23,11 +27,14 @@ from zerocore.config.values import (
     Switch,
     SwitchedByPresence,
     SwitchedBySize,
+    Text,
 )
 from zerocore.config.zero import ZeroConfig
 
 _ONE_DIVISOR = "Gradients are divided by the number of ranks in one fixed place."
 _USE_PROFILER = "This report is not produced. Use `torch.profiler`."
+
+_ReduceOp = Annotated[Literal["mean", "sum"], AnyCase, Expects('"mean"')]
 
 
 def _out_of_scope(feature: str) -> bool:
@@ -89,16 +96,22 @@ class Config(Section):
     graph_harvesting: Flag | None = hint("The update is already fused.")
     data_parallel_size: PositiveCount | None = hint("It follows from the process group.")
     seq_parallel_communication_data_type: Dtype | None = hint("There is no sequence parallelism.")
-    use_data_before_expert_parallel_: Flag | None = hint("There is no expert parallelism.")
+    use_data_before_expert_parallelism: Flag | None = hint("There is no expert parallelism.")
+    vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
     aio: Switch | None = hint("It tunes NVMe offload, which is not in use.")
     pipeline: Switch | None = hint("It tunes pipeline modules, which `initialize` refuses.")
     compile: Switch | None = hint("The config never compiles a model; the script does.")
     timers: Switch | None = hint("`steps_per_print` alone decides what is reported.")
+    log_level: Text | None = hint("Set the level of Python's `zerocore` logger.", warns=True)
+    disable_python_gc: Flag | None = hint("Call `gc.disable()` in the script.", warns=True)
     dump_state: Flag | None = hint("`zerocore check` lists what is in effect.", warns=True)
     memory_breakdown: Flag | None = hint(_USE_PROFILER, warns=True)
     flops_profiler: Switch | None = hint(_USE_PROFILER, warns=True)
     comms_logger: Switch | None = hint(_USE_PROFILER, warns=True)
 
+    gradient_allreduce_op: _ReduceOp = refused(
+        "Gradients are always averaged. For a sum, multiply the loss by the world size.", "mean"
+    )
     amp: Switch = refused("Apex AMP is not supported. Use `torch_autocast`, `bf16` or `fp16`.")
     sequence_parallel_size: Count = refused("Sequence parallelism is not supported. Use 1.", 1)
     tensor_parallel: SwitchedBySize = _out_of_scope("Automatic tensor parallelism")

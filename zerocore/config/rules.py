@@ -15,6 +15,9 @@ def apply_rules(config: Config, survey: Survey) -> Config:
     """The config as the engine should see it. Conflicts and idle keys go into the survey."""
     config = _settle_offload(config, survey)
     _note_missed_hints(config, (), survey)
+    for name, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
+        if section is not None and section.canonical_type(section.type) is None:
+            survey.judge((name, "type"), Outcome.UNKNOWN, section.obstacles()["type"])
     for path, feature in NOT_BUILT.items():
         value = attrgetter(path)(config)
         if value != attrgetter(path)(Config()):
@@ -29,7 +32,7 @@ def apply_rules(config: Config, survey: Survey) -> Config:
 def _settle_offload(config: Config, survey: Survey) -> Config:
     """Fold the older switches into the offload sections, and switch off what the stage lacks."""
     zero = config.zero_optimization
-    settled = {}
+    settled: dict[str, object] = {}
     for name, old_switch, first_stage in _OFFLOADS:
         offload = getattr(zero, name)
         device_path = ("zero_optimization", name, "device")
@@ -39,14 +42,14 @@ def _settle_offload(config: Config, survey: Survey) -> Config:
                 survey.judge(device_path, Outcome.INVALID, text)
                 continue
             offload = offload.model_copy(update={"device": "cpu"})
-        if zero.cpu_offload_use_pin_memory:
-            offload = offload.model_copy(update={"pin_memory": True})
+        if zero.cpu_offload_use_pin_memory is not None:
+            offload = offload.model_copy(update={"pin_memory": zero.cpu_offload_use_pin_memory})
         if offload.device != "none" and zero.stage < first_stage:
             text = f"No effect at stage {zero.stage}: this offload starts at stage {first_stage}."
             survey.judge(device_path, Outcome.NO_EFFECT, text, offload.device)
             offload = offload.model_copy(update={"device": "none"})
         settled |= {name: offload, old_switch: False}
-    zero = zero.model_copy(update={**settled, "cpu_offload_use_pin_memory": False})
+    zero = zero.model_copy(update={**settled, "cpu_offload_use_pin_memory": None})
     return config.model_copy(update={"zero_optimization": zero})
 
 
@@ -63,6 +66,9 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
     zero = config.zero_optimization
     if config.fp16.enabled and config.bf16.enabled:
         yield "bf16.enabled", "fp16.enabled is true as well. Enable only one."
+    weights = "float16" if config.fp16.enabled else "bfloat16" if config.bf16.enabled else "float32"
+    if config.data_types.param_dtype not in (None, weights):
+        yield "data_types.param_dtype", f"The fp16 and bf16 sections select {weights}. Remove it."
     if not zero.compute_grad_norm and config.gradient_clipping:
         yield (
             "zero_optimization.compute_grad_norm",

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import Field, model_validator
 
 from zerocore.config.keys import Section, hint, works
 from zerocore.config.values import (
@@ -19,6 +19,7 @@ from zerocore.config.values import (
     PositiveNumber,
     Switch,
     Text,
+    unquote,
 )
 
 _FP32_STATE = "Master weights and optimizer state stay in fp32."
@@ -63,6 +64,10 @@ class AutocastConfig(Section):
 class DataTypesConfig(Section):
     grad_accum_dtype: Dtype | None = works(None, "Gradients add up in this dtype; by default fp32.")
     buffer_dtype: Dtype | None = works(None, "Cast floating buffers, which else keep their dtype.")
+    param_dtype: Dtype | None = hint("It must match what the `fp16` and `bf16` sections select.")
+    keep_in_fp32_modules: Names | None = hint(
+        "Leave `buffer_dtype` out to keep buffers as they are.", warns=True
+    )
 
 
 class ActivationCheckpointingConfig(Section):
@@ -82,14 +87,7 @@ class ActivationCheckpointingConfig(Section):
         if not isinstance(given, dict):
             return given
         switches = (given.get(name) for name in ("cpu_checkpointing", "partition_activations"))
-        return {"enabled": any(map(_is_true, switches)), **given}
-
-
-def _is_true(value: Any) -> bool:
-    try:
-        return TypeAdapter(Flag).validate_python(value)
-    except ValueError:  # Reported under the switch's own key.
-        return False
+        return {"enabled": any(unquote(switch) == 1 for switch in switches), **given}
 
 
 class CheckpointConfig(Section):

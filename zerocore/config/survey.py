@@ -2,6 +2,7 @@
 
 import difflib
 import enum
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,11 @@ class Survey:
             value = self._visit(model, given, (*path, name), written, value)
             if value is None:
                 continue
-            if name in cleaned and unquote(cleaned[name]) != unquote(value):
+            earlier = cleaned.get(name, value)
+            if isinstance(earlier, dict) and isinstance(value, dict):
+                # Trainer writes "bf16" beside a "bfloat16" that the file leaves at "auto".
+                earlier, value = value | earlier, earlier | value
+            if name in cleaned and unquote(earlier) != unquote(value):
                 text = f"It contradicts {spelt_as[name]}, which is the same key. Keep only one."
                 self.findings[(*path, name)] = Finding(written, value, Outcome.INVALID, text)
             cleaned[name], spelt_as[name] = value, written
@@ -91,6 +96,8 @@ class Survey:
         subsection = model.subsection(name, siblings)
         if subsection is not None and isinstance(value, dict):
             return self._walk(subsection, value, path, f"{written}.")
+        if name == "params" and isinstance(value, dict):
+            return self._pass_on(value, path, written)
         key = model.key(name)
         if key.support is Support.WORKS:
             self.findings[path] = Finding(written, value, Outcome.WORKS, key.text)
@@ -98,9 +105,16 @@ class Survey:
             self.findings[path] = Finding(written, value, Outcome.HINT, key.text)
         else:  # Validation refuses it if it is switched on.
             self.findings[path] = Finding(written, value, Outcome.OFF, "It is switched off.")
-        if name == "params" and isinstance(value, dict):
-            return {argument: item for argument, item in value.items() if not is_auto(item)}
         return value
+
+    def _pass_on(self, arguments: dict[Any, Any], path: Path, written: str) -> dict[str, Any]:
+        """The arguments of a class that has no model here."""
+        for name, value in arguments.items():
+            outcome, text = Outcome.WORKS, "Passed to the class."
+            if is_auto(value):
+                outcome, text = Outcome.AUTO, "Left out, unless the caller fills it in."
+            self.findings[(*path, str(name))] = Finding(f"{written}.{name}", value, outcome, text)
+        return {str(name): value for name, value in arguments.items() if not is_auto(value)}
 
     def _note_unknown(self, model: type[Section], path: Path, written: str, value: Any) -> None:
         if path[-1].lower().startswith(_COMMENT_PREFIXES):
@@ -146,23 +160,36 @@ def sections(
             yield (*path, "params"), params
 
 
+@functools.cache
+def _places() -> dict[str, list[Path]]:
+    """For every spelling of a key, the paths at which it is known."""
+    places: dict[str, list[Path]] = {}
+    for path, section in sections():
+        for spelling, name in section.spellings().items():
+            places.setdefault(spelling, []).append((*path, name))
+    return places
+
+
 def _suggest(model: type[Section], path: Path) -> str:
     """Point to the key's place if it exists elsewhere, or else to the nearest name."""
     here, name = path[:-1], path[-1].strip().lower().replace("-", "_")
-    local = {spelling: ".".join((*here, field)) for spelling, field in model.spellings().items()}
-    elsewhere: dict[str, dict[str, None]] = {}
-    for place, section in sections():
-        for spelling, field in section.spellings().items():
-            if place != here:
-                elsewhere.setdefault(spelling, {})[".".join((*place, field))] = None
-    if name not in local and name in elsewhere:
-        places = list(elsewhere[name])
-        nearby = [place for place in places if here and place.startswith(f"{here[0]}.")]
-        return f"It belongs at {' or '.join(nearby or places)}."
-    if nearest := difflib.get_close_matches(name, local, n=1, cutoff=0.7):
-        return f"Did you mean {local[nearest[0]]}?"
-    if nearest := difflib.get_close_matches(name, elsewhere, n=1, cutoff=0.8):
-        return f"Did you mean {' or '.join(elsewhere[nearest[0]])}?"
-    if nearest := difflib.get_close_matches(name, local, n=1, cutoff=0.5):
-        return f"The nearest is {local[nearest[0]]}."
-    return "No known key is like it."
+    options = {
+        spelling: [place for place in places if place[:-1] != here]
+        for spelling, places in _places().items()
+    }
+    options |= {spelling: [(*here, field)] for spelling, field in model.spellings().items()}
+    known = [spelling for spelling, places in options.items() if places]
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+    nearest = nearest or difflib.get_close_matches(name, model.spellings(), n=1, cutoff=0.6)
+    if not nearest:
+        is_argument = here[-1:] == ("params",)
+        return (
+            f"This type takes {', '.join(model.model_fields)}."
+            if is_argument
+            else "No key resembles it."
+        )
+    places = options[nearest[0]]
+    nearby = [place for place in places if place[:1] == here[:1]]
+    choices = " or ".join(dict.fromkeys(".".join(place) for place in nearby or places))
+    is_misplaced = nearest[0] == name and name not in model.spellings()
+    return f"It belongs at {choices}." if is_misplaced else f"Did you mean {choices}?"

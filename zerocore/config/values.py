@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, StrictBool, WithJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
 
@@ -50,6 +50,11 @@ def _number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _flag(value: Any) -> Any:
+    value = unquote(value)
+    return bool(value) if value in (0, 1) else value
+
+
 def _size(value: Any) -> Any:
     # Callers compute sizes such as 0.9 * hidden_size ** 2.
     value = _number(value)
@@ -84,7 +89,7 @@ AnyCase = BeforeValidator(_lowercase)
 Numeric = BeforeValidator(_number)
 _Real = Annotated[float, Field(allow_inf_nan=False)]
 
-Flag = Annotated[bool, BeforeValidator(unquote), Expects("true or false")]
+Flag = Annotated[StrictBool, BeforeValidator(_flag), Expects("true or false")]
 Text = Annotated[str, Expects("a string")]
 Names = Annotated[tuple[str, ...], Expects("a list of strings")]
 Integer = Annotated[int, Numeric, Expects("a whole number")]
@@ -110,13 +115,13 @@ Betas = Annotated[tuple[_Beta, _Beta], Expects("two numbers, each 0 or more and 
 Dtype = Annotated[
     Literal["float32", "float16", "bfloat16"],
     BeforeValidator(_dtype_name),
-    Field(examples=["fp32", "fp16", "bf16"]),
+    WithJsonSchema({"enum": ["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"]}),
     Expects('"fp32", "fp16" or "bf16"'),
 ]
 HalfDtype = Annotated[
     Literal["float16", "bfloat16"],
     BeforeValidator(_dtype_name),
-    Field(examples=["fp16", "bf16"]),
+    WithJsonSchema({"enum": ["fp16", "bf16", "float16", "bfloat16"]}),
     Expects('"fp16" or "bf16"'),
 ]
 
@@ -144,7 +149,7 @@ def _splits_tensors(section: Any) -> Any:
 
 
 # Sections of features that zerocore lacks. All that is kept of one is whether it is switched on.
-_Opaque = Expects("a section")
-Switch = Annotated[bool, BeforeValidator(_is_enabled, dict | bool), _Opaque]
-SwitchedByPresence = Annotated[bool, BeforeValidator(_is_present, dict | bool), _Opaque]
-SwitchedBySize = Annotated[bool, BeforeValidator(_splits_tensors, dict | bool), _Opaque]
+_Opaque = Annotated[bool, WithJsonSchema({"type": ["object", "boolean"]}), Expects("a section")]
+Switch = Annotated[_Opaque, BeforeValidator(_is_enabled)]
+SwitchedByPresence = Annotated[_Opaque, BeforeValidator(_is_present)]
+SwitchedBySize = Annotated[_Opaque, BeforeValidator(_splits_tensors)]

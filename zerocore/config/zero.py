@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
+from pydantic import AfterValidator, field_validator
 
 from zerocore.config.keys import Section, hint, refusal, refused, works
 from zerocore.config.values import (
@@ -14,7 +14,6 @@ from zerocore.config.values import (
     Flag,
     Integer,
     Numeric,
-    PositiveCount,
     PositiveSize,
     ProperShare,
     Share,
@@ -30,6 +29,7 @@ _ONE_FORMAT = "There is one checkpoint format, with fp32 weights, for any number
 _BY_BLOCK = "Weights are gathered a block at a time."
 
 _Stage = Annotated[Literal[0, 1, 2, 3], Numeric, Expects("0, 1, 2 or 3")]
+_GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
 _Device = Annotated[Literal["none", "cpu"], AnyCase, Expects('"none" or "cpu"')]
 _SelectStrategy = Annotated[
     Literal["auto", "step", "epoch"], AnyCase, Expects('"step", "epoch" or "auto"')
@@ -38,7 +38,7 @@ _SelectStrategy = Annotated[
 
 class OffloadConfig(Section):
     device: _Device = works("none", '"cpu" keeps it in host memory. NVMe offload is refused.')
-    pin_memory: Flag = works(False, "Page-lock the host buffers, for faster copies.")
+    pin_memory: Flag = works(True, "Page-lock the host buffers, for faster copies.")
     nvme_path: Text | None = hint(_NVME_ONLY)
     buffer_count: Count | None = hint(_NVME_ONLY)
 
@@ -80,7 +80,7 @@ class ZenFlowConfig(Section):
 
 
 class ZeroConfig(Section):
-    stage: _Stage = works(0, "1 shards the optimizer state, 2 also gradients, 3 also weights.")
+    stage: _Stage = works(0, "Stage 1 shards optimizer state, 2 also gradients, 3 also weights.")
     reduce_bucket_size: PositiveSize = works(500_000_000, "Most elements reduced at once.")
     allgather_bucket_size: PositiveSize = works(500_000_000, "Most elements gathered at once.")
     overlap_comm: Flag = works(True, "Reduce gradients while backward goes on.")
@@ -106,7 +106,7 @@ class ZeroConfig(Section):
         "gather_16bit_weights_on_model_save",
         "stage3_gather_fp16_weights_on_model_save",
     )
-    zero_hpz_partition_size: PositiveCount = works(
+    zero_hpz_partition_size: _GroupSize = works(
         1, "Above 1, shard weights within groups of this many ranks and replicate across them."
     )
     offload_optimizer: OptimizerOffloadConfig = works(
@@ -122,7 +122,7 @@ class ZeroConfig(Section):
     cpu_offload_param: Flag = works(
         False, 'Older form of `offload_param.device: "cpu"`.', "cpu_offload_params"
     )
-    cpu_offload_use_pin_memory: Flag = works(False, "Older form of `pin_memory`, for both.")
+    cpu_offload_use_pin_memory: Flag | None = works(None, "Older form of `pin_memory`, for both.")
 
     contiguous_gradients: Flag | None = hint("Gradients always go into flat buckets.")
     reduce_scatter: Flag | None = hint("The stage decides how gradients are reduced.")
@@ -140,6 +140,9 @@ class ZeroConfig(Section):
         _BY_BLOCK, "use_all_reduce_for_fetch_params"
     )
     stage3_allgather_sequential: Flag | None = hint(_BY_BLOCK, "allgather_sequential")
+    parameter_alignment: Flag | None = hint("zerocore chooses the layout of its buckets.")
+    retain_gpu_grad_partition_until_step: Flag | None = hint("Each gradient shard has one home.")
+    reflow: SwitchedByPresence | None = hint("Offload runs its ordinary update.", warns=True)
     leaf_module: Switch | None = hint("Ranks may run different modules without being marked.")
     memory_efficient_linear: Flag | None = hint("Released weights are not kept for backward.")
     override_module_apply: Flag | None = hint("It is a workaround inside DeepSpeed's `zero.Init`.")

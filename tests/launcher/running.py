@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +15,20 @@ PATIENCE = 120
 
 LAUNCHER = [sys.executable, "-m", "zerocore"]
 BARE_LAUNCHER = [sys.executable, str(Path(__file__).with_name("bare_launcher.py"))]
+
+# Arguments that a shell, or a launcher's own parser, would be tempted to change.
+AWKWARD = [
+    "a b",
+    "",
+    '{"lr": 1e-3}',
+    "it's",
+    "$HOME ${local_rank}",
+    "--",
+    "--num",
+    "-h",
+    "*;",
+    "é\n",
+]
 
 # For a script: start a child and a daemon that both ignore TERM, and publish all three ids.
 START_FAMILY = """
@@ -36,6 +51,11 @@ def wait_until(condition):
 def published(name):
     wait_until(Path(name).exists)
     return json.loads(Path(name).read_text())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def is_alive(process):

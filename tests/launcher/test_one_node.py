@@ -2,27 +2,13 @@
 
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.launcher.running import START_FAMILY, is_alive, published, wait_until
-
-AWKWARD = [
-    "a b",
-    "",
-    '{"lr": 1e-3}',
-    "it's",
-    "$HOME ${local_rank}",
-    "--",
-    "--num",
-    "-h",
-    "*",
-    "é\n",
-]
+from tests.launcher.running import AWKWARD, START_FAMILY, is_alive, published, wait_until
 
 
 def test_ranks_get_their_arguments_and_environment(script, launches):
@@ -89,15 +75,6 @@ def test_two_jobs_at_once_have_ports_of_their_own_and_leave_nothing(script, laun
     assert not any(map(is_alive, families[3:]))
     assert not pid_file.exists()
     wait_until(lambda: not any(map(is_alive, [supervisor, *families])))
-
-
-def test_a_port_in_use_is_refused(script, launches):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = holder.getsockname()[1]
-        launch = launches.start("--master_port", port, script("publish('started')"))
-        assert launch.wait() == 2
-    assert f"port {port}" in launch.last_line and "--master_port" in launch.last_line
-    assert not Path("started").exists()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs core affinity")

@@ -1,5 +1,6 @@
 """From flags, hostfiles and devices to each rank's command and environment."""
 
+import socket
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from zerocore.launcher.cli import SUBCOMMANDS
 from zerocore.launcher.exports import collect_exports
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine
+from zerocore.launcher.node import host_store
 from zerocore.launcher.options import parse_options
 from zerocore.launcher.placement import plan_job
 from zerocore.launcher.ranks import plan_rank
@@ -184,6 +186,13 @@ def test_bad_flags_are_explained(flags, message, capsys):
 def test_what_is_out_of_scope_is_refused_by_name(flags):
     with pytest.raises(UnsupportedError, match=flags.split()[0]):
         job_for(flags)
+
+
+def test_a_port_in_use_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        with pytest.raises(ConfigError, match=f"port {port} .* already in use.* --master_port"):
+            host_store(job_for(f"--master_port {port}"))
 
 
 def test_a_missing_script_is_named_once():

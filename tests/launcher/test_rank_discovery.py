@@ -39,6 +39,14 @@ def test_missing_variables_are_filled_in(environment, expected):
     assert [os.environ[name] for name in RENDEZVOUS] == expected.split()
 
 
+@pytest.mark.parametrize(("port", "launcher_serves"), [(7, True), (8, False)])
+def test_rank_0_serves_a_port_that_the_script_chose(port, launcher_serves):
+    launcher = "ZEROCORE_STORE_PORT=7 TORCHELASTIC_USE_AGENT_STORE=True"
+    set_environment(f"RANK=0 WORLD_SIZE=1 {launcher} MASTER_PORT={port}")
+    discover_rank_environment()
+    assert ("TORCHELASTIC_USE_AGENT_STORE" in os.environ) == launcher_serves
+
+
 def test_slurm_gives_the_number_of_local_ranks():
     set_environment(SRUN)
     discover_rank_environment()

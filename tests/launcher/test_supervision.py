@@ -5,6 +5,7 @@ import fcntl
 import os
 import select
 import signal
+import subprocess
 import sys
 import termios
 import time
@@ -38,7 +39,7 @@ def test_a_failure_ends_every_rank_and_what_it_started(script, launches):
     Path("fail").touch()
     assert launch.wait() == 1
     assert not any(map(is_alive, families))
-    assert "Killing rank 0" in launch.output
+    assert "Killed rank 0" in launch.output
     assert launch.last_line.endswith("rank 1 on localhost, with exit code 1: KeyError: 'input_ids'")
 
 
@@ -47,6 +48,7 @@ def test_a_failure_ends_every_rank_and_what_it_started(script, launches):
     [
         ("os.kill(os.getpid(), 9)", 137, "killed by SIGKILL. SIGKILL most often means that the"),
         ("os.kill(os.getpid(), signal.SIGUSR1)", 128 + signal.SIGUSR1, "killed by SIGUSR1."),
+        ("import atexit; atexit.register(int, 'x'); {}[0]", 1, "with exit code 1: KeyError: 0"),
         ("sys.exit(7)", 7, "with exit code 7."),
         ("sys.stderr.write('5%\\r6%'); 1 / 0", 1, "with exit code 1: ZeroDivisionError: division"),
         ("os.write(2, b'\\xff' * 10**5); assert 0, 'a\\nb'", 1, "with exit code 1: AssertionError"),
@@ -149,6 +151,15 @@ def test_ranks_get_the_signal_and_time_to_save(script, launches, number):
     assert launch.wait() == 128 + number
     assert Path("saved0").exists() and Path("saved1").exists()
     assert launch.last_line.endswith(f"The job was stopped by {number.name}.")
+
+
+def test_a_slow_reader_gets_all_the_output(script, launches):
+    name = script("sys.stderr.write('x' * 100_000)")
+    launch = launches.start_bare(1, name, stderr=subprocess.PIPE)
+    time.sleep(0.8)
+    with launch.process.stderr as output:
+        assert output.read() == b"x" * 100_000
+    assert launch.wait() == 0
 
 
 def test_nohup_is_respected(script, launches):

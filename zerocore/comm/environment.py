@@ -76,6 +76,9 @@ def discover_rank_environment(default_port: int = 29500, use_mpi: bool = True) -
     _integer(found, "LOCAL_RANK", 0, world_size - 1)
     _integer(found, "MASTER_PORT", 0 if world_size == 1 else 1, 65535)
     os.environ.update(found)
+    if given.get("ZEROCORE_STORE_PORT", found["MASTER_PORT"]) != found["MASTER_PORT"]:
+        # The script chose a port of its own, where the launcher does not listen, so rank 0 must.
+        os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     return True
 
 

@@ -15,7 +15,7 @@ from zerocore.launcher.relay import Relay
 # A traceback further than this from a process's end was one that it caught and logged.
 _TRACEBACK_SECONDS = 30.0
 # How long to wait for the rest of its output, when a descendant keeps the pipe open.
-_DRAIN_SECONDS = 1.0
+_DRAIN_SECONDS = 0.3
 
 
 class Child:
@@ -77,7 +77,7 @@ class Child:
         output = last_words(self.relay.tail.decode(errors="replace"), raised is not None)
         return Failure(
             blame=blame_for(output, self.stopped),
-            time=raised or self._end_time,
+            moment=raised or self._end_time,
             status=1 if self.stopped else exit_status(code),
             summary=summarize(self.name, None if self.stopped else code, output),
         )

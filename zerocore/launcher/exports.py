@@ -11,6 +11,11 @@ from zerocore.log import logger
 _FORWARDED_PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", "ZEROCORE_", "DS_ACCELERATOR")
 
 
+def startup_variables(exports: dict[str, str]) -> dict[str, str]:
+    """Those that a node's launcher needs before it runs, to find zerocore and torch."""
+    return {k: v for k, v in exports.items() if k.startswith("PYTHON") or k == "LD_LIBRARY_PATH"}
+
+
 def collect_exports() -> dict[str, str]:
     """The forwarded variables, overridden by `.deepspeed_env` at home and then in this folder."""
     exports = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED_PREFIXES)}

@@ -1,10 +1,12 @@
 """Which of several failures came first, and how to describe it."""
 
+import json
 import re
 import signal
 import textwrap
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
@@ -16,6 +18,7 @@ _LOST_PEER = re.compile(
 )
 # torch's `[rank3]: ` at the start of a line, and colours.
 _DECORATION = re.compile(r"^\[rank\d+\]: ?|\x1b\[[0-9;]*[A-Za-z]", re.MULTILINE)
+_NOT_FATAL = ("Exception ignored", "Exception in thread")
 _LINES_WITHOUT_TRACEBACK = 10
 _MEMORY_HINT = (
     "SIGKILL most often means that the host ran out of memory (see `dmesg`). "
@@ -29,25 +32,40 @@ class Blame(IntEnum):
     OWN = 0  # It ended by itself, for a reason of its own.
     SUSPECT = 1  # It had just printed a traceback of its own, but had to be stopped.
     LOST_PEER = 2  # It failed because another had.
+    BYSTANDER = 3  # It was told to stop.
 
 
 @dataclass(frozen=True)
 class Failure:
     blame: Blame
-    time: float  # By `time.monotonic()` of the process that holds this record.
-    status: int  # For the launcher to exit with.
     summary: str
+    status: int = 1  # For the launcher to exit with.
+    moment: float = field(default_factory=time.monotonic)
+
+
+def encode_outcome(failure: Failure | None) -> str:
+    """One line for another host. It holds an age, since the hosts' clocks need not agree."""
+    if failure is None:
+        return "null"
+    age = time.monotonic() - failure.moment
+    return json.dumps([failure.blame, failure.summary, failure.status, age])
+
+
+def decode_outcome(text: str | bytes) -> Failure | None:
+    if (fields := json.loads(text)) is None:
+        return None
+    blame, summary, status, age = fields
+    return Failure(Blame(blame), summary, status, time.monotonic() - age)
 
 
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """Time alone would mislead: peers often notice a dying rank, and exit, before it does."""
-    return min(failures, key=lambda failure: (failure.blame, failure.time), default=None)
+    return min(failures, key=lambda failure: (failure.blame, failure.moment), default=None)
 
 
 def blame_for(output: str, stopped: bool) -> Blame:
-    # Indented lines are the frames, whose source text proves nothing.
-    messages = [line for line in output.splitlines() if not line.startswith("  ")]
-    if any(_LOST_PEER.search(line) for line in messages):
+    # Past the start of the exception come warnings from shutdown, when the peers may be gone.
+    if _LOST_PEER.search("\n".join(_exception_lines(output)[:2]) or output):
         return Blame.LOST_PEER
     return Blame.SUSPECT if stopped else Blame.OWN
 
@@ -58,8 +76,10 @@ def last_words(output: str, from_traceback: bool) -> str:
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.rstrip().split("\n")]
     lines = [_DECORATION.sub("", line) for line in lines]
     starts = [index for index, line in enumerate(lines) if TRACEBACK_HEADER in line]
-    if from_traceback and starts:
-        return "\n".join([TRACEBACK_HEADER, *lines[starts[-1] + 1 :]])
+    # Destructors, exit handlers and threads print tracebacks after the one that mattered.
+    fatal = [i for i in starts if not (i and lines[i - 1].startswith(_NOT_FATAL))] or starts
+    if from_traceback and fatal:
+        return "\n".join([TRACEBACK_HEADER, *lines[fatal[-1] + 1 :]])
     return "\n".join(lines[-_LINES_WITHOUT_TRACEBACK:])
 
 
@@ -70,10 +90,11 @@ def summarize(name: str, code: int | None, output: str) -> str:
     else:
         ending = f"killed by {signal_name(-code)}" if code < 0 else f"with exit code {code}"
     verdict = f"First failure: {name}, {ending}"
-    exception = _exception_line(output)
-    verdict += f": {exception}" if exception else "."
     if code in (-signal.SIGKILL, exit_status(-signal.SIGKILL)):
-        verdict += f" {_MEMORY_HINT}"
+        verdict += f". {_MEMORY_HINT}"
+    else:
+        exception = _exception_lines(output)
+        verdict += f": {exception[0]}" if exception else "."
     if not output:
         return verdict
     return f"The last output of {name}:\n{textwrap.indent(output, '    ')}\n{verdict}"
@@ -91,10 +112,11 @@ def exit_status(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
-def _exception_line(output: str) -> str | None:
+def _exception_lines(output: str) -> list[str]:
+    """The lines from the exception's name onwards, without frames."""
     lines = output.splitlines()
     if lines[:1] == [TRACEBACK_HEADER]:
         unindented = (line.removeprefix("  | ") for line in lines[1:])  # As in exception groups.
-        return next((line for line in unindented if line[:1].strip()), None)
+        return [line for line in unindented if line[:1].strip()]
     # A syntax error has no header.
-    return lines[-1] if lines and re.match(r"[\w.]*(Error|Exception): ", lines[-1]) else None
+    return [line for line in lines[-1:] if re.match(r"[\w.]*(Error|Exception): ", line)]

@@ -5,15 +5,20 @@ import os
 import shlex
 from pathlib import Path
 
+from zerocore.launcher import schedulers, ssh
 from zerocore.launcher.exports import collect_exports
 from zerocore.launcher.guard import run_guarded
+from zerocore.launcher.hosts import is_this_host
 from zerocore.launcher.job import Job
-from zerocore.launcher.machine import Machine
-from zerocore.launcher.node import host_store, start_ranks
+from zerocore.launcher.node import host_store, run_node
+from zerocore.launcher.peers import Peers
 from zerocore.launcher.placement import plan_job
 from zerocore.launcher.ranks import rank_command
 from zerocore.launcher.supervisor import Supervisor, conclude
 from zerocore.log import logger
+
+# Beyond the grace period, for a node to kill what is left and to report.
+_REMOTE_MARGIN_SECONDS = 10.0
 
 
 def launch(options: argparse.Namespace) -> int:
@@ -35,17 +40,33 @@ def _run(options: argparse.Namespace) -> int:
     exports = collect_exports()
     os.environ.update(exports)  # They may choose the accelerator, or its devices.
     job = plan_job(options, exports)
+    commands = _remote_commands(job, options)
     if options.dry_run:
-        _print_plan(job)
+        _print_plan(job, commands)
         return 0
-    return _run_here(job)
-
-
-def _run_here(job: Job) -> int:
-    job, _store = host_store(job)
     _announce(job)
-    supervisor = Supervisor(job.grace_period)
-    return conclude(supervisor.run(start_ranks(job, 0, Machine.detect())))
+    if options.no_ssh:
+        return conclude(Peers(job, options.node_rank).run())
+    if not commands:
+        job, _store = host_store(job)
+        return conclude(run_node(job, 0, Supervisor(job.grace_period)))
+    supervisor = Supervisor(job.grace_period + _REMOTE_MARGIN_SECONDS)
+    if options.launcher == "ssh":
+        connections = [ssh.Connection(job, rank, command) for rank, command in enumerate(commands)]
+        return conclude(supervisor.run(connections))
+    return conclude(supervisor.run([schedulers.Step(job, commands[0])]))
+
+
+def _remote_commands(job: Job, options: argparse.Namespace) -> list[list[str]]:
+    """What starts the launchers on the nodes; nothing, if this launcher starts ranks itself."""
+    if options.launcher == "slurm":
+        return [schedulers.srun_command(job, options.launcher_args)]
+    if options.launcher == "openmpi":
+        return [schedulers.mpirun_command(job, options.launcher_args)]
+    is_here = len(job.nodes) == 1 and is_this_host(job.nodes[0].host) and not options.force_multi
+    if is_here or options.no_ssh:
+        return []
+    return [ssh.node_command(job, node_rank, options) for node_rank in range(len(job.nodes))]
 
 
 def _announce(job: Job) -> None:
@@ -55,11 +76,13 @@ def _announce(job: Job) -> None:
     logger.info("Starting %s on %s%s.", ranks, where, logs)
 
 
-def _print_plan(job: Job) -> None:
+def _print_plan(job: Job, commands: list[list[str]]) -> None:
     print(f"Ranks meet at {job.master_addr}, on port {job.master_port or 'chosen at the start'}.")
     if job.exports:
         # Names only, since values may be tokens.
         print(f"Set on every node: {', '.join(sorted(job.exports))}")
+    for command in commands:
+        print(shlex.join(command))
     for node_rank, node in enumerate(job.nodes):
         for local_rank, slot in enumerate(node.slots):
             rank, command = job.first_rank(node_rank) + local_rank, rank_command(job, local_rank)

@@ -7,14 +7,16 @@ import signal
 import socket
 from typing import TYPE_CHECKING
 
-from zerocore.errors import ConfigError
+from zerocore.errors import ConfigError, ZerocoreError
 from zerocore.launcher import guard
 from zerocore.launcher.child import Child
+from zerocore.launcher.failure import Blame, Failure
 from zerocore.launcher.hosts import is_loopback
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine
 from zerocore.launcher.ranks import RankPlan, plan_rank
 from zerocore.launcher.relay import Relay
+from zerocore.launcher.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -52,15 +54,25 @@ def host_store(job: Job) -> tuple[Job, "TCPStore"]:
     return dataclasses.replace(job, master_port=port), store
 
 
+def run_node(job: Job, node_rank: int, supervisor: Supervisor) -> Failure | None:
+    try:
+        ranks = start_ranks(job, node_rank, Machine.detect())
+    except ZerocoreError as error:
+        return failure_to_start(job.nodes[node_rank].host, error)
+    return supervisor.run(ranks)
+
+
+def failure_to_start(host: str, error: ZerocoreError) -> Failure:
+    return Failure(Blame.OWN, f"The ranks on {host} did not start. {error}", status=2)
+
+
 def start_ranks(job: Job, node_rank: int, machine: Machine) -> list[Child]:
     node = job.nodes[node_rank]
-    # Makes rank 0 a client of the launcher's store, like the other ranks.
-    inherited = {**os.environ, "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    plans = [plan_rank(job, node_rank, i, machine, inherited) for i in range(len(node.slots))]
+    plans = [plan_rank(job, node_rank, i, machine, os.environ) for i in range(len(node.slots))]
     return [_Rank(plan, node.host) for plan in plans]
 
 
-def open_log(plan: RankPlan) -> int | None:
+def _open_log(plan: RankPlan) -> int | None:
     if plan.log_file is None:
         return None
     try:
@@ -82,7 +94,7 @@ class _Rank(Child):
             if plan.cores:
                 os.sched_setaffinity(0, plan.cores)
 
-        log = open_log(plan)
+        log = _open_log(plan)
         relay = Relay(2 if log is None else log)
         name = f"rank {plan.rank} on {host}"
         super().__init__(name, plan.command, relay, place, env=plan.environment, stdout=log)

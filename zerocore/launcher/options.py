@@ -33,6 +33,7 @@ def parse_options(argv: list[str], subcommands: Mapping[str, str]) -> argparse.N
             f"--launcher {options.launcher} is not supported. Use one of {', '.join(_LAUNCHERS)}, "
             "or start `python SCRIPT` with your own mpirun: zerocore reads its variables."
         )
+    options.launcher = options.launcher.replace("pdsh", "ssh")
     for flag in ("autotuning", "elastic_training"):
         if getattr(options, flag):
             raise UnsupportedError(f"--{flag} is not supported. Remove the flag.")

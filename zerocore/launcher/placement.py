@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from zerocore.errors import ConfigError
-from zerocore.launcher import hosts
+from zerocore.launcher import hosts, ssh
 from zerocore.launcher.job import Job, Node
 from zerocore.launcher.machine import Machine
 
@@ -25,8 +25,6 @@ def plan_job(options: argparse.Namespace, exports: dict[str, str]) -> Job:
             "Give every node the same --hostfile, and number them from 0."
         )
     alone = len(nodes) == 1
-    # Under srun and mpirun no launcher runs on the node, to find a free port there.
-    finds_port = alone and options.launcher not in ("slurm", "openmpi")
     log_prefix = None
     if options.enable_each_rank_log not in (None, "None"):  # DeepSpeed's default is that word.
         log_prefix = str(
@@ -37,8 +35,9 @@ def plan_job(options: argparse.Namespace, exports: dict[str, str]) -> Job:
         program=program,
         arguments=options.command[1:],
         pass_local_rank=not options.no_local_rank,
-        master_addr=options.master_addr or ("127.0.0.1" if alone else _first_address(nodes)),
-        master_port=options.master_port or (0 if finds_port else _DEFAULT_PORT),
+        master_addr=options.master_addr
+        or ("127.0.0.1" if alone else _first_address(nodes, options)),
+        master_port=options.master_port or (0 if alone else _DEFAULT_PORT),
         exports=exports,
         bind_cores=options.bind_cores_to_rank or options.bind_core_list is not None,
         core_list=options.bind_core_list,
@@ -99,8 +98,10 @@ def _local_slots(options: argparse.Namespace, machine: Machine) -> list[int]:
     return list(range(options.num_gpus or (max(8, machine.usable_cores) if names_slots else 1)))
 
 
-def _first_address(nodes: list[Node]) -> str:
-    host = nodes[0].host.rpartition("@")[2]
+def _first_address(nodes: list[Node], options: argparse.Namespace) -> str:
+    host = nodes[0].host
+    if options.launcher == "ssh" and not options.no_ssh:
+        host = ssh.real_host_name(host, options)
     if hosts.is_loopback(host) and not all(hosts.is_loopback(node.host) for node in nodes):
         return socket.gethostname()
     return host

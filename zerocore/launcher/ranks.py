@@ -55,6 +55,9 @@ def rank_environment(
         # torchrun's names, which libraries read too.
         "LOCAL_WORLD_SIZE": local_size,
         "GROUP_RANK": node_rank,
+        # The launcher serves the store, so rank 0 is a client like the others.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "ZEROCORE_STORE_PORT": job.master_port,
     }
     for variable in machine.device_variables:
         settings[variable] = ",".join(_node_devices(job, node_rank, machine))

@@ -41,6 +41,9 @@ class Relay:
     def is_finished(self) -> bool:
         return not self._thread.is_alive()
 
+    def wait(self, seconds: float) -> None:
+        self._thread.join(seconds)
+
     def _run(self) -> None:
         # A terminal reports its end as an error, where a pipe returns nothing.
         with contextlib.suppress(OSError):

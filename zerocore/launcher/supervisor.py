@@ -15,12 +15,16 @@ from zerocore.log import logger
 _POLL_SECONDS = 0.02
 # How long the rank that caused a failure gets to exit by itself, after its peers have.
 _CULPRIT_SECONDS = 5.0
+_KILL_SECONDS = 30.0
+# How long a slow reader of the launcher's output gets to take the rest of it.
+_FLUSH_SECONDS = 30.0
 
 
 class Supervisor:
     """Create it before the children, so that no signal falls between the two."""
 
-    def __init__(self, grace_period: float) -> None:
+    def __init__(self, grace_period: float, name: str = "The job") -> None:
+        self._name = name
         self._grace_period = grace_period
         self._children: Sequence[Child] = ()
         self._requests: list[tuple[int, Failure]] = []
@@ -40,17 +44,7 @@ class Supervisor:
         self._wait(lambda: bool(self._requests) or self._culprit_is_known(), patience)
         # What children raise from here on may be their answer to being stopped.
         failed_by_themselves = bool(self._failures())
-
-        number = self._requests[0][0] if self._requests else signal.SIGTERM
-        for child in children:
-            child.stop(number)
-        self._wait(lambda: self._signal_count > 1, self._grace_period)
-        for child in children:
-            if child.is_running:
-                logger.warning("Killing %s, which has not exited.", child.name)
-                child.stop(signal.SIGKILL)
-        self._wait(lambda: False, self._grace_period)
-        guard.end_descendants()
+        self._stop_children()
 
         reasons = [reason for _, reason in self._requests[:1]]
         if self._signal_count and not failed_by_themselves:
@@ -62,11 +56,25 @@ class Supervisor:
             return dataclasses.replace(first, summary=first.summary + note)
         return first
 
+    def _stop_children(self) -> None:
+        number = self._requests[0][0] if self._requests else signal.SIGTERM
+        for child in self._children:
+            child.stop(number)
+        self._wait(lambda: self._signal_count > 1, self._grace_period)
+        stubborn = [child for child in self._children if child.is_running]
+        for child in stubborn:
+            child.stop(signal.SIGKILL)
+        self._wait(lambda: False, _KILL_SECONDS)
+        guard.end_descendants()
+        for child in self._children:
+            child.relay.wait(1 if self._requests else _FLUSH_SECONDS)
+        for child in stubborn:  # Only now, since a write can block.
+            logger.warning("Killed %s, which did not exit when asked.", child.name)
+
     def _on_signal(self, number: int, _frame: object) -> None:
         self._signal_count += 1
-        summary = f"The job was stopped by {signal_name(number)}."
-        reason = Failure(Blame.OWN, time.monotonic(), exit_status(-number), summary)
-        self.request_stop(reason, number)
+        summary = f"{self._name} was stopped by {signal_name(number)}."
+        self.request_stop(Failure(Blame.OWN, summary, exit_status(-number)), number)
 
     def _failures(self) -> list[Failure]:
         return [failure for child in self._children if (failure := child.failure())]
@@ -75,7 +83,7 @@ class Supervisor:
         first = first_failure(self._failures())
         if first is None or first.blame is not Blame.OWN:
             return False
-        return not any(child.raised_before(first.time) for child in self._children)
+        return not any(child.raised_before(first.moment) for child in self._children)
 
     def _wait(self, is_over: Callable[[], bool], seconds: float = float("inf")) -> None:
         """Wait until `is_over`, until all children have finished, or for `seconds`."""

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -16,13 +17,14 @@ from zerocore.op_builder import tables, triton_kernels
 from zerocore.op_builder.triton_ops import triton_dtype
 
 _WARP_SIZE = 32
+_128_BITS = r"\S*\.(?:v4\.\w32|v2\.\w64)"  # The end of a PTX instruction's name.
 # As a launch passes them. All other arguments are floats or dtypes.
-_ARGUMENT_TYPES = {"table": "*i64", "count": "i32", "sums": "*fp64"}
+ARGUMENT_TYPES = {"table": "*i64", "count": "i32", "sums": "*fp64"}
 
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """One dtype variant of a kernel, with figures read from its cubin, or else the error."""
+    """One dtype variant of a kernel, with figures from its PTX and cubin, or else the error."""
 
     name: str
     error: str | None = None
@@ -38,16 +40,16 @@ def compile_variants(op: str, target: BuildTarget) -> Iterator[CompiledKernel]:
     for dtypes in variants:
         name = f"{op}[{','.join(triton_dtype(dtype).name for dtype in dtypes if dtype)}]"
         try:
-            yield _inspect(name, _compile(op, dtypes, target))
+            yield _inspect(name, _compile(op, dtypes, target).asm)
         except Exception as error:  # Each stage of the compiler raises a type of its own.
             yield CompiledKernel(name, error=f"{type(error).__name__}: {error}")
 
 
-def _compile(op: str, dtypes: tuple[torch.dtype | None, ...], target: BuildTarget) -> bytes:
+def _compile(op: str, dtypes: tuple[torch.dtype | None, ...], target: BuildTarget) -> Any:
     kernel = getattr(triton_kernels, op)
     names = kernel.arg_names
     constants = dict(zip(names[-len(dtypes) :], map(triton_dtype, dtypes), strict=True))
-    signature = {name: _ARGUMENT_TYPES.get(name, "fp32") for name in names}
+    signature = {name: ARGUMENT_TYPES.get(name, "fp32") for name in names}
     signature |= dict.fromkeys(constants, "constexpr")
     # A launch finds torch's allocations aligned, and compiles for that.
     pointers = [(place,) for place, name in enumerate(names) if signature[name].startswith("*")]
@@ -56,20 +58,20 @@ def _compile(op: str, dtypes: tuple[torch.dtype | None, ...], target: BuildTarge
         ASTSource(kernel, signature, constants, attributes),
         target=GPUTarget(target.kind, target.capability, _WARP_SIZE),
         options=triton_kernels.OPTIONS,
-    ).asm["cubin"]
+    )
 
 
-def _inspect(name: str, cubin: bytes) -> CompiledKernel:
+def _inspect(name: str, code: dict[str, Any]) -> CompiledKernel:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
+        file.write(code["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         listing = subprocess.check_output(command, text=True)
     usage = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", listing)}
     return CompiledKernel(
         name,
         registers=usage["REG"],
         spilled_bytes=usage["STACK"] + usage["LOCAL"],
-        wide_loads=len(re.findall(r"\bLDG\S*\.128", listing)),
-        wide_stores=len(re.findall(r"\bSTG\S*\.128", listing)),
+        wide_loads=len(re.findall(rf"\bld\.global{_128_BITS}", code["ptx"])),
+        wide_stores=len(re.findall(rf"\bst\.global{_128_BITS}", code["ptx"])),
     )

@@ -1,6 +1,8 @@
-import importlib.util
 import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +17,12 @@ HOST = torch.device("cpu")
 
 def implementations():
     # Triton reads the variable when it is imported, so test_triton.py starts a pytest with it.
-    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    if os.environ.get("TRITON_INTERPRET") == "1":
         return ["interpreted"]
     widest = get_accelerator().build_target(HOST).vector_instructions
-    on_gpu = get_accelerator().device() != HOST
-    return ["torch", *dict.fromkeys(["baseline", widest]), *["gpu"] * on_gpu]
+    names = ["torch", "baseline", "avx2", "avx512"]
+    names = names[: names.index(widest) + 1]
+    return names if get_accelerator().device() == HOST else [*names, "gpu"]
 
 
 @pytest.fixture(scope="session", params=implementations())
@@ -65,3 +68,26 @@ def random(device):
 
     yield make
     assert all(torch.equal(*pair) for pair in guards), "an op wrote outside its tensors"
+
+
+@pytest.fixture(scope="session")
+def start_python():
+    """Starts Python in the repository with extra environment variables, its output piped."""
+    processes = []
+
+    def start(*arguments, **variables):
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()

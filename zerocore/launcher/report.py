@@ -110,8 +110,8 @@ def _compile(targets: list[BuildTarget]) -> int:
         for builder in OP_BUILDERS:
             for kernel in builder.compile_for(target):
                 figures = (
-                    f"{kernel.registers} registers, {kernel.spilled_bytes} bytes spilled, "
-                    f"{kernel.wide_loads} loads and {kernel.wide_stores} stores of 128 bits"
+                    f"registers {kernel.registers}, spilled bytes {kernel.spilled_bytes}, "
+                    f"128-bit loads {kernel.wide_loads}, 128-bit stores {kernel.wide_stores}"
                 )
                 is_good = kernel.wide_loads and not kernel.spilled_bytes
                 detail = "\n" + textwrap.indent(kernel.error, "    ") if kernel.error else figures

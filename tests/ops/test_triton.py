@@ -1,0 +1,90 @@
+"""The Triton kernels, as far as they can be checked without a GPU."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from zerocore.launcher import report
+from zerocore.op_builder import AdamSegment, AdamSettings
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import make_backend  # noqa: E402
+from triton.runtime.jit import create_function_from_signature  # noqa: E402
+
+from zerocore.op_builder import triton_compile, triton_kernels  # noqa: E402
+from zerocore.op_builder.triton_ops import TritonOps  # noqa: E402
+
+# 128-bit accesses that a thread needs for its eight elements of a tensor.
+ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreted_run(start_python):
+    """Starts first, to run beside the compile."""
+    arguments = ["-q", "-p", "no:cacheprovider", "tests/ops/test_kernels.py"]
+    return start_python("-m", "pytest", *arguments, TRITON_INTERPRET=1)
+
+
+def expected_accesses():
+    """Loads and stores in the main loop of each variant."""
+    expected = {}
+    for dtype, count in ACCESSES.items():
+        expected[f"sum_squares[{dtype}]"] = (count, 0)
+        expected[f"scale[{dtype}]"] = (count, count)
+        expected[f"adam[{dtype}]"] = (6 + count, 6)
+        expected[f"adam[{dtype},bf16]"] = expected[f"adam[{dtype},fp16]"] = (7 + count, 7)
+    return expected
+
+
+def test_every_access_of_the_main_loops_is_128_bits_and_nothing_spills(capsys):
+    assert report.main(["--compile", "sm_90"]) == 0
+    line = r"sm_90 +(\S+) +ok .* spilled bytes 0, 128-bit loads (\d+), 128-bit stores (\d+)"
+    found = re.findall(line, capsys.readouterr().out)
+    assert {name: (int(loads), int(stores)) for name, loads, stores in found} == expected_accesses()
+
+
+def test_a_compile_failure_is_reported_by_name(capsys, monkeypatch):
+    monkeypatch.setitem(triton_kernels.OPTIONS, "num_warps", 3)
+    assert report.main(["--compile", "sm_80"]) == 1
+    output = capsys.readouterr().out
+    assert "power of 2" in output
+    assert "adam[fp16,bf16] for sm_80" in output.splitlines()[-1]
+
+
+def test_a_misspelt_architecture_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        report.main(["--compile", "sm_90,h100"])
+    assert "'h100' is not a GPU architecture" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("op", ["sum_squares", "scale", "adam"])
+def test_one_launch_a_call_and_one_compile_for_all_sizes_steps_and_rates(op, monkeypatch):
+    kernel = getattr(triton_kernels, op)
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    keys = []  # What Triton would look up in its cache of compiled kernels.
+    monkeypatch.setattr(kernel, "run", lambda *args, **_: keys.append(tuple(bind(*args)[1])))
+
+    ops = TritonOps(torch.device("cpu"))
+    settings = AdamSettings(1, 0, 0.99, 1e-8, weight_decay=0, decoupled=True)
+    calls = [(1, 1, 1), (16, 16, 0.5), (5000, 3, 0), (2, 40_000, 16)]
+    for count, length, number in calls:
+        tensors = [torch.zeros(length + 1)[count % 2 :][:length]] * count
+        segments = [AdamSegment(t, t, t, t, None, step) for step, t in enumerate(tensors, 1)]
+        changed = replace(settings, lr=number, weight_decay=number, decoupled=count > 2)
+        arguments = {"scale": (tensors, number), "adam": (segments, changed, number)}
+        getattr(ops, op)(*arguments.get(op, (tensors,)))
+
+    assert len(keys) == len(calls)
+    (key,) = set(keys)
+    for name, (kind, _) in zip(kernel.arg_names, key, strict=True):
+        assert kind in ("constexpr", triton_compile.ARGUMENT_TYPES.get(name, "fp32"))
+
+
+def test_kernels_match_pytorch_in_the_interpreter(interpreted_run):
+    output, _ = interpreted_run.communicate()
+    assert interpreted_run.returncode == 0, output

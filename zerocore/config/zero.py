@@ -92,7 +92,7 @@ class ZeroConfig(Section):
         50_000_000, "Most elements gathered ahead of their use.", "prefetch_bucket_size"
     )
     stage3_param_persistence_threshold: Size = works(
-        100_000, "Parameters with fewer elements stay gathered.", "param_persistence_threshold"
+        100_000, "Parameters up to this size stay gathered.", "param_persistence_threshold"
     )
     stage3_model_persistence_threshold: Size = works(
         sys.maxsize, "Most elements that stay gathered in all.", "model_persistence_threshold"

@@ -25,5 +25,9 @@ class RankLostError(ZerocoreError):
     """A rank has exited, or did not answer within the timeout."""
 
 
+class CheckpointError(ZerocoreError):
+    """A checkpoint cannot be written, or what was read is damaged or does not fit the engine."""
+
+
 class NonFiniteGradientError(ZerocoreError):
     """Gradients stay Inf or NaN, so training cannot go on."""

@@ -1,0 +1,24 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.py requirements/runtime.txt requirements/dev.txt
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --requirement requirements/dev.txt --editable .
+	touch $@
+
+# Two ranks, or one on a machine with a single GPU. Pass options as ARGS="--data book.txt".
+demo: $(INSTALLED)
+	$(BIN)/zerocore --num_gpus $$($(BIN)/python examples/gpt/ranks.py) examples/gpt/train.py \
+		--deepspeed_config examples/gpt/config.json $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" pre-commit run --all-files --show-diff-on-failure

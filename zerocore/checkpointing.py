@@ -1,0 +1,1 @@
+"""Activation checkpointing for models that call it themselves."""

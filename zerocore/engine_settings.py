@@ -1,0 +1,118 @@
+"""The engine's accessors for its settings, under the names that DeepSpeed scripts use."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zerocore.comm.world import get_local_rank
+from zerocore.config import BatchSizes, Config
+from zerocore.errors import ConfigError
+from zerocore.zero.accumulation import Accumulation
+from zerocore.zero.model import ShardedModel
+from zerocore.zero.topology import Topology
+
+
+class EngineSettings:
+    """The part of `Engine` that only reports or changes a setting."""
+
+    settings: Config
+    batch_sizes: BatchSizes
+    accumulation: Accumulation
+    topology: Topology
+    sharded: ShardedModel
+    optimizer: Any
+
+    @property
+    def device(self) -> torch.device:
+        return self.sharded.device
+
+    @property
+    def global_rank(self) -> int:
+        return self.topology.rank
+
+    @property
+    def local_rank(self) -> int:
+        return get_local_rank()
+
+    @property
+    def world_size(self) -> int:
+        return dist.get_world_size()
+
+    @property
+    def dp_world_size(self) -> int:
+        return len(self.topology.data_parallel.ranks)
+
+    @property
+    def mp_world_size(self) -> int:
+        return len(self.topology.model_parallel.ranks)
+
+    @property
+    def micro_steps(self) -> int:
+        return self.accumulation.micro_steps
+
+    def train_batch_size(self) -> int:
+        return self.batch_sizes.total
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self.batch_sizes.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self.batch_sizes.accumulation_steps
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the global batch by changing the number of micro-batches, between windows."""
+        micro = self.batch_sizes.micro
+        steps, remainder = divmod(train_batch_size, micro * self.dp_world_size)
+        if remainder or steps < 1:
+            raise ConfigError(
+                f"A batch of {train_batch_size} cannot be made of micro-batches of {micro} on "
+                f"{self.dp_world_size} ranks. Use a multiple of {micro * self.dp_world_size}."
+            )
+        self.batch_sizes = BatchSizes(train_batch_size, micro, steps)
+        self.accumulation.resize(steps)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Record another micro-batch size. The number of micro-batches stays."""
+        if micro_batch_size < 1:
+            raise ConfigError(f"The micro-batch size is {micro_batch_size}. Use 1 or more.")
+        steps = self.batch_sizes.accumulation_steps
+        total = micro_batch_size * steps * self.dp_world_size
+        self.batch_sizes = BatchSizes(total, micro_batch_size, steps)
+
+    def get_lr(self) -> list[float]:
+        """Each parameter group's learning rate."""
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def gradient_clipping(self) -> float:
+        return self.settings.gradient_clipping
+
+    def steps_per_print(self) -> int | None:
+        return self.settings.steps_per_print
+
+    def wall_clock_breakdown(self) -> bool:
+        return self.settings.wall_clock_breakdown
+
+    def fp16_enabled(self) -> bool:
+        return self.settings.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self.settings.bf16.enabled
+
+    def dynamic_loss_scale(self) -> bool:
+        return self.settings.fp16.loss_scale == 0
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_stage(self) -> int:
+        return self.settings.zero_optimization.stage
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self.settings.zero_optimization.stage3_gather_16bit_weights_on_model_save

@@ -1,0 +1,144 @@
+"""Running any `torch.optim` optimizer on this rank's pieces."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import optim
+
+from zerocore.errors import UnsupportedError
+from zerocore.op_builder import ops_for
+from zerocore.optim.interface import ShardOptimizer
+from zerocore.optim.lion import Lion
+from zerocore.zero.bucket import Piece
+from zerocore.zero.model import ShardedModel
+
+_ELEMENTWISE = (
+    Lion,
+    *(optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+)
+
+
+class TorchAdapter(ShardOptimizer):
+    """Lends the pieces to the optimizer for the length of its own `step`.
+
+    An element-wise optimizer gets flat pieces. Any other gets whole tensors in their own shape,
+    which only stage 0, or a single rank, has.
+    """
+
+    def __init__(self, source: optim.Optimizer, model: ShardedModel) -> None:
+        super().__init__(source, model)
+        self._is_elementwise = type(source) in _ELEMENTWISE or _acts_elementwise(source)
+
+    @staticmethod
+    def check(source: optim.Optimizer, shards_state: bool) -> None:
+        """Refuse an optimizer that cannot run on pieces, before the model is touched."""
+        name = type(source).__name__
+        closure = inspect.signature(type(source).step).parameters.get("closure")
+        if isinstance(source, optim.SparseAdam):
+            raise UnsupportedError("Gradients are made dense. Use Adam in place of SparseAdam.")
+        if closure is not None and closure.default is closure.empty:
+            raise UnsupportedError(
+                f"{name} needs a closure, which engine.step() does not have. Use another optimizer."
+            )
+        if shards_state and type(source) not in _ELEMENTWISE and not _acts_elementwise(source):
+            raise UnsupportedError(
+                f"{name} needs whole tensors: it gave another result on a slice of one. Stages 1 "
+                "to 3 give each rank a slice. Use zero_optimization.stage 0, or an element-wise "
+                "optimizer such as AdamW."
+            )
+
+    def update(self, multiplier: float) -> None:
+        by_group = [pieces for _, pieces in self.used_pieces_by_group()]
+        everything = [piece for pieces in by_group for piece in pieces]
+        if not everything:
+            return
+        gradients = [piece.gradient.to(piece.master.dtype) for piece in everything]
+        if multiplier != 1:
+            ops_for(gradients[0].device).scale(gradients, multiplier)
+
+        stand_ins, states = {}, {}
+        for piece, gradient in zip(everything, gradients, strict=True):
+            piece.adopt_weight_edits()
+            stand_ins[piece] = stand_in = self._shaped(piece, piece.master)
+            stand_in.grad = self._shaped(piece, gradient)
+            states[stand_in] = self._lend_state(piece)
+        with _lent(self.source, [[stand_ins[p] for p in each] for each in by_group], states):
+            self.source.step()
+            for piece, stand_in in stand_ins.items():
+                self._take_back(piece, stand_in, self.source.state[stand_in])
+
+    def _shaped(self, piece: Piece, flat: torch.Tensor) -> torch.Tensor:
+        return flat.detach() if self._is_elementwise else piece.entry.unflatten(flat)
+
+    def _lend_state(self, piece: Piece) -> dict[str, Any]:
+        if not piece.state and isinstance(self.source, optim.Adagrad):
+            # Some versions of torch make this state only in the constructor.
+            start = self.source.defaults["initial_accumulator_value"]
+            return {"step": torch.tensor(0.0), "sum": torch.full_like(piece.master, start)}
+        return {
+            key: self._shaped(piece, value) if piece.is_per_element(value) else value
+            for key, value in piece.state.items()
+        }
+
+    def _take_back(self, piece: Piece, stand_in: torch.Tensor, state: dict[str, Any]) -> None:
+        if stand_in.data_ptr() != piece.master.data_ptr():  # The optimizer has set `.data`.
+            piece.master.copy_(piece.entry.flatten(stand_in))
+        piece.write_weight()
+        for key, value in state.items():
+            is_shaped = torch.is_tensor(value) and value.shape == stand_in.shape and key != "step"
+            piece.state[key] = piece.entry.flatten(value) if is_shaped else value
+
+
+@contextmanager
+def _lent(
+    optimizer: optim.Optimizer,
+    tensors_by_group: Sequence[list[torch.Tensor]],
+    states: dict[torch.Tensor, dict[str, Any]],
+) -> Iterator[None]:
+    own_tensors, own_state = [group["params"] for group in optimizer.param_groups], optimizer.state
+    for group, tensors in zip(optimizer.param_groups, tensors_by_group, strict=True):
+        group["params"] = tensors
+    optimizer.state = defaultdict(dict, states)
+    try:
+        yield
+    finally:
+        optimizer.state = own_state
+        for group, tensors in zip(optimizer.param_groups, own_tensors, strict=True):
+            group["params"] = tensors
+
+
+def _acts_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Try a copy of the optimizer on a matrix, and another on that matrix cut in three."""
+    generator = torch.Generator().manual_seed(0)
+    start, *gradients = torch.randn(4, 48, generator=generator) * torch.linspace(0.1, 3, 48)
+
+    def run(group: dict[str, Any], cut: Any) -> torch.Tensor:
+        tensors = [part.clone() for part in cut(start)]
+        trial = object.__new__(type(optimizer))
+        vars(trial).update(vars(optimizer), state=defaultdict(dict))
+        vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+        settings = copy.deepcopy({key: group[key] for key in group if key != "params"})
+        if settings.get("lr") is not None:  # A warm-up may have set it to 0.
+            settings["lr"] = 0.1
+        trial.param_groups = [{**settings, "params": tensors}]
+        for gradient in gradients:
+            for tensor, part in zip(tensors, cut(gradient), strict=True):
+                tensor.grad = part.clone()
+            type(optimizer).step(trial)
+        return torch.cat([tensor.flatten() for tensor in tensors]) - start
+
+    try:
+        for group in optimizer.param_groups:
+            whole = run(group, lambda flat: [flat.view(6, 8)])
+            pieces = run(group, lambda flat: flat.split([11, 0, 37]))
+            if not whole.any() or not torch.allclose(whole, pieces, rtol=1e-4, atol=1e-6):
+                return False
+    except Exception:  # Whatever cannot take a flat tensor needs whole ones.
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Deciding a step: one norm, one overflow policy, one loss scale."""

@@ -1,0 +1,25 @@
+"""The global gradient norm, measured from the buffers that the optimizer is about to read."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from zerocore.op_builder import ops_for
+from zerocore.zero.model import ShardedModel
+
+
+def global_norm(model: ShardedModel) -> float:
+    """The L2 norm of the loss-scaled gradient, with the same bits on every rank. Collective."""
+    # Ranks that hold the same elements each count their share of them, so that an Inf on any
+    # one of them reaches all.
+    by_copies: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for piece in model.used_pieces():
+        by_copies[piece.copies].append(piece.gradient)
+    shares = [
+        ops_for(gradients[0].device).sum_squares(gradients) / copies
+        for copies, gradients in by_copies.items()
+    ]
+    # The step's one wait for the device.
+    own = torch.stack(shares).sum().item() if shares else 0.0
+    return math.sqrt(sum(model.topology.gather_everywhere("step", own).values()))

@@ -1,0 +1,27 @@
+"""The gradient accumulation window."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Accumulation:
+    """Where the current micro-batch stands in its window."""
+
+    steps: int
+    managed: bool = True  # If false, the script counts micro-batches and every `step` updates.
+    micro_steps: int = 0
+    forced_boundary: bool | None = None
+    syncing: bool = True  # False inside `no_sync`.
+    _window_start: int = 0
+
+    @property
+    def is_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return not self.managed or (self.micro_steps - self._window_start + 1) % self.steps == 0
+
+    def resize(self, steps: int) -> None:
+        """Start counting windows of another length, from this micro-batch."""
+        self.steps = steps
+        self._window_start = self.micro_steps

@@ -1,0 +1,91 @@
+"""The backward pass now running: who takes part in it, and when it is over.
+
+One pass may cross several engines, and may be started by `engine.backward`, `loss.backward` or
+`torch.autograd.grad`, so this state belongs to the process.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from zerocore.comm.coordinator import Coordinator
+
+
+class Participant(Protocol):
+    """Something with work to do when the pass ends."""
+
+    def finish_backward(self) -> list[Coordinator]:
+        """Do it, and return the coordinators whose other ranks may still need this one."""
+
+    def after_backward(self) -> None:
+        """Called once those ranks have finished too."""
+
+
+class BackwardPass:
+    """Collects participants as autograd reaches them, and finishes them after the last node."""
+
+    def __init__(self) -> None:
+        #: The scale that each loss scaler, by id, has put on this pass's loss.
+        self.loss_scales: dict[int, float] = {}
+        self.divides_by_accumulation = True
+        self._participants: dict[Participant, None] = {}
+        self._watched_tasks: set[int] = set()
+        self._is_managed = False
+
+    @property
+    def is_running(self) -> bool:
+        """Whether autograd has called the code that is asking."""
+        return torch._C._current_graph_task_id() != -1
+
+    def join(self, participant: Participant) -> None:
+        """Have `participant` finished once, when the outermost graph task ends."""
+        self._participants[participant] = None
+        if not self._is_managed:
+            self._watch_current_task()
+
+    @contextmanager
+    def managed(self, divides_by_accumulation: bool) -> Iterator[None]:
+        """A block that runs one pass, and whose end is the end of that pass."""
+        self._is_managed = True
+        self.divides_by_accumulation = divides_by_accumulation
+        try:
+            yield
+            self._finish()
+        finally:
+            self._is_managed = False
+            self.divides_by_accumulation = True
+            self.loss_scales.clear()
+
+    def _watch_current_task(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if task not in self._watched_tasks:
+            self._watched_tasks.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
+
+    def _on_task_end(self) -> None:
+        # A node that is still running has started this task, as reentrant checkpointing does.
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is None:
+            self._finish()
+        else:
+            outer_node.register_hook(lambda *_: self._watch_current_task())
+
+    def _finish(self) -> None:
+        coordinators: set[Coordinator] = set()
+        participants = list(self._participants)
+        try:
+            for participant in participants:
+                coordinators.update(participant.finish_backward())
+        finally:
+            self._participants.clear()
+            self._watched_tasks.clear()
+            self.loss_scales.clear()
+        for coordinator in sorted(coordinators, key=lambda each: each.ranks):
+            coordinator.pause(backward=True)
+        for participant in participants:
+            participant.after_backward()
+
+
+backward_pass = BackwardPass()

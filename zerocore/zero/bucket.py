@@ -1,0 +1,152 @@
+"""A bucket's training state: the master copy and gradient of the elements that this rank owns."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from zerocore.comm.group import Group, Transfer
+from zerocore.op_builder import ops_for
+from zerocore.zero.layout import overlap
+from zerocore.zero.registry import Entry
+from zerocore.zero.weights import Weights
+
+_pieces: weakref.WeakValueDictionary[int, "Piece"] = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Piece:
+    """The part of one trained parameter that this rank owns. Every rank has one; it may be empty.
+
+    Optimizers, the norm and checkpoints see only pieces, and so never see padding.
+    """
+
+    entry: Entry
+    bucket: "Bucket"
+    index: int  # Among the bucket's entries.
+    elements: slice  # Of the parameter's flat form.
+    master: torch.Tensor
+    gradient: torch.Tensor
+    weight: torch.Tensor | None  # What forward reads, where that is not the master itself.
+    copies: int  # How many ranks of the job own these same elements.
+    #: The optimizer's: flat tensors as long as the piece, and values that all ranks share.
+    state: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_used(self) -> bool:
+        """Whether any rank has produced a gradient for the parameter since the last update."""
+        return bool(self.bucket.used >> self.index & 1)
+
+    def is_per_element(self, value: Any) -> bool:
+        """Whether a value of `state` has an element for each of the piece's."""
+        return isinstance(value, torch.Tensor) and value.shape == self.master.shape
+
+    def adopt_weight_edits(self) -> None:
+        """Where the script has changed the 16-bit weight in place, make the master follow."""
+        if self.weight is not None:
+            edited = self.weight != self.master.to(self.weight.dtype)
+            torch.where(edited, self.weight, self.master, out=self.master)
+
+    def write_weight(self) -> None:
+        """Bring the 16-bit weight up to date with the master."""
+        if self.weight is not None:
+            self.weight.copy_(self.master)
+
+    def assemble(self, own: torch.Tensor) -> torch.Tensor:
+        """Join each rank's tensor for this piece into one of the parameter's shape. Collective."""
+        bucket = self.bucket
+        span = bucket.weights.plan.spans[self.index]
+        full = torch.empty(len(span), dtype=own.dtype, device=bucket.group.device)
+        full[self.elements] = own
+        if bucket.weights.plan.sharding.state_shards > 1:
+            for rank, owned in zip(bucket.group.ranks, bucket.owned_ranges, strict=True):
+                bucket.group.broadcast(full[overlap(span, owned)[0]], rank)
+        return self.entry.unflatten(full)
+
+
+class Bucket:
+    """The owned range of trained `weights`; see Note [Three ranges]."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        refresh_group: Group,
+        gradient_dtype: torch.dtype | None,
+        model_parallel_copies: Sequence[int],
+    ) -> None:
+        plan = weights.plan
+        self.weights = weights
+        self.group = group = weights.sharers
+        self.refresh_group = refresh_group
+        self.refresh_locations: Mapping[int, Any] = {}
+        self.owned_ranges = [plan.sharding.owned(plan.numel, rank) for rank in group.ranks]
+        owned = self.owned_ranges[group.index]
+        self.owned_weights = weights.kept[overlap(weights.kept_range, owned)[0]]
+
+        #: A bit for each entry that has a gradient. While it is 0, `gradient` holds nothing.
+        self.used = 0
+        self.master = self.owned_weights.to(plan.master_dtype)
+        self.gradient = torch.empty_like(self.master, dtype=gradient_dtype)
+        self._is_empty = True
+        self._sent_squares: list[torch.Tensor] = []
+
+        has_master_copy = self.master is not self.owned_weights
+        replicas = group.size // plan.sharding.state_shards
+        self.pieces: list[Piece] = []
+        for index, (entry, span) in enumerate(zip(plan.entries, plan.spans, strict=True)):
+            here, elements = overlap(owned, span)
+            weight = self.owned_weights[here] if has_master_copy else None
+            copies = replicas * model_parallel_copies[index]
+            piece = Piece(
+                entry, self, index, elements, self.master[here], self.gradient[here], weight, copies
+            )
+            self.pieces.append(piece)
+            _pieces[id(entry.parameter)] = piece
+
+    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+        """Add reduced gradients, each as long as the owned range."""
+        ops_for(self.gradient.device).accumulate(self.gradient, parts, self._is_empty)
+        self._is_empty = False
+
+    def mark_used(self, index: int) -> None:
+        """Give an unused parameter a gradient of zeros, for the script to edit."""
+        if self._is_empty:
+            self.gradient.zero_()
+            self._is_empty = False
+        self.used |= 1 << index
+
+    def clear_gradient(self) -> None:
+        """Forget the gradient. The next addition overwrites it, which saves a pass."""
+        self.used = 0
+        self._is_empty = True
+        self._sent_squares.clear()
+
+    def note_sent(self, sum_of_squares: torch.Tensor) -> None:
+        """Keep evidence of this rank's own gradients, since a sum cannot tell whose NaN it was."""
+        self._sent_squares.append(sum_of_squares)
+
+    def sent_non_finite(self) -> bool:
+        """Whether this rank has contributed an Inf or a NaN. Waits for the device."""
+        return not all(squares.isfinite() for squares in self._sent_squares)
+
+    def start_refresh(self) -> Transfer:
+        """Complete the kept weights with the parts that other ranks have updated."""
+        kept = self.weights.kept
+        return self.refresh_group.start_gather(kept, self.owned_weights, self.refresh_locations)
+
+    def used_pieces(self) -> Iterator[Piece]:
+        """The pieces that have a gradient."""
+        return (piece for piece in self.pieces if self.used >> piece.index & 1)
+
+    def close(self) -> None:
+        """Let go of the training state."""
+        for piece in self.pieces:
+            _pieces.pop(id(piece.entry.parameter), None)
+        self.pieces.clear()
+
+
+def piece_of(parameter: torch.Tensor) -> Piece | None:
+    """This rank's piece of a parameter, or None if no engine trains it."""
+    return _pieces.get(id(parameter))

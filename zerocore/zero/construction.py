@@ -1,0 +1,182 @@
+"""`zero.Init`: building a model that no single rank could hold."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ContextDecorator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.fabric import get_fabric
+from zerocore.comm.group import Group
+from zerocore.comm.world import ranks_of
+from zerocore.config import load_config
+from zerocore.errors import RankMismatchError, UnsupportedError
+from zerocore.zero import adoption, released
+from zerocore.zero.layout import Sharding, lay_out
+from zerocore.zero.placement import mark_of
+from zerocore.zero.plan import BucketPlan, weight_dtype
+from zerocore.zero.registry import Entry
+from zerocore.zero.weights import ShardedWeights, make_ordinary, slot_of
+
+_open: list["Init"] = []
+
+
+class Init(ContextDecorator):
+    """Shards each parameter that is made in this block, so that one layer at a time is whole.
+
+    Constructors run as usual, since a parameter is gathered whenever they touch it; all ranks
+    must run the same ones. The first rank's values are kept. With `module`, that model is sharded
+    at once. The dtype is `dtype`, else the config's, else the model's own. A nested
+    `Init(enabled=False)` suspends sharding. Arguments about memory tuning have no effect.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: Any = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: Any = None,
+        param_swapper: Any = None,
+        tensor_overrides: Any = None,
+    ) -> None:
+        self.enabled = enabled
+        self._whole: dict[int, tuple[nn.Parameter, str]] = {}
+        self._building: weakref.ref[nn.Module] | None = None
+        self._handles: list[Any] = []
+        if not enabled:
+            return
+        if zero_quantized_weights or zero_quantized_nontrainable_weights:
+            raise UnsupportedError(
+                "zero.Init does not quantize weights. Leave those arguments out."
+            )
+        if remote_device == "nvme" or param_swapper is not None:
+            raise UnsupportedError('zero.Init does not offload to NVMe. Use remote_device="cpu".')
+
+        source = config_dict_or_path if config is None else config
+        self._dtype = dtype or (None if source is None else weight_dtype(load_config(source)))
+        fabric = get_fabric()
+        group = data_parallel_group or sequence_data_parallel_group
+        self._ranks = ranks_of(mpu.get_data_parallel_group() if mpu and not group else group)
+        self._coordinator = fabric.coordinators([self._ranks])[self._ranks]
+        self._groups = fabric.groups([self._ranks])
+        if module is not None:
+            self._note_module(module, "")
+            self._shard(list(self._whole))
+
+    def __enter__(self) -> "Init":
+        if self.enabled:
+            self._handles = [
+                torch_module.register_module_parameter_registration_hook(self._on_parameter),
+                torch_module.register_module_module_registration_hook(self._on_module),
+            ]
+            released.suppliers.append(self)
+        _open.append(self)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        _open.pop()
+        if self.enabled:
+            released.suppliers.remove(self)
+            for handle in self._handles:
+                handle.remove()
+            if error is None:
+                self._shard(list(self._whole))
+            self._whole.clear()
+
+    def is_open(self) -> bool:
+        """Constructors may use any parameter."""
+        return True
+
+    def supply(self, parameters: list[nn.Parameter]) -> None:
+        """Make parameters whole again, in place of those that are no longer in use."""
+        self._shard_idle()
+        for parameter in parameters:
+            if released.is_released(parameter):
+                self._whole[id(parameter)] = (parameter, parameter.ds_name)  # type: ignore[attr-defined]
+                make_ordinary(parameter, lambda value, p=parameter: value.to(p.dtype, copy=True))  # type: ignore[misc]
+
+    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if _open[-1] is not self or parameter is None:
+            return
+        if self._building is None or self._building() is not module:
+            self._building = weakref.ref(module)
+            self._shard_idle()
+        self._note(parameter, f"{type(module).__name__}.{name}")
+
+    def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        # A deep copy brings parameters that were never registered.
+        if _open[-1] is self and child is not None:
+            self._note_module(child, f"{name}.")
+
+    def _note_module(self, module: nn.Module, prefix: str) -> None:
+        for name, parameter in module.named_parameters():
+            self._note(parameter, prefix + name)
+
+    def _note(self, parameter: nn.Parameter, name: str) -> None:
+        if slot_of(parameter) or parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return
+        if self._dtype and parameter.is_floating_point():
+            parameter.data = parameter.data.to(self._dtype)
+        self._whole.setdefault(id(parameter), (parameter, name))
+
+    def _shard_idle(self) -> None:
+        """Shard the whole parameters, except any that the constructor still has a view of."""
+        self._shard([key for key, (each, _) in self._whole.items() if not _has_views(each)])
+
+    def _shard(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            parameter, name = self._whole.pop(key)
+            if mark_of(parameter):
+                continue
+            described = f"{name} of shape {list(parameter.shape)}"
+            by_rank = self._coordinator.meet("zero.Init", described)
+            for rank, other in by_rank.items():
+                if other != by_rank[self._ranks[0]]:
+                    raise RankMismatchError(
+                        f"The ranks have different models: rank {self._ranks[0]} built "
+                        f"{by_rank[self._ranks[0]]} where rank {rank} built {other}. Use "
+                        "zerocore.mark_local on a layer that is meant to differ."
+                    )
+            shard_alone(parameter, name, self._groups, self._coordinator)
+
+
+def shard_alone(
+    parameter: nn.Parameter,
+    name: str,
+    groups: Mapping[tuple[int, ...], Group],
+    coordinator: Coordinator,
+) -> None:
+    """Shard one parameter as a bucket of its own, from the first rank's value."""
+    ranks = coordinator.ranks
+    entry = Entry(parameter, name, parameter.shape, parameter.dtype, ranks)
+    (layout,) = lay_out([entry.numel], entry.numel, len(ranks))
+    sharding = Sharding(ranks, len(ranks), len(ranks), releases=True)
+    plan = BucketPlan((entry,), layout.spans, layout.numel, sharding)
+    weights = ShardedWeights(plan, groups, coordinator, (coordinator.next_serial(), 0, 0), 0)
+    adoption.fill(weights, stage=3)
+
+
+def shard_pending(parameters: Iterable[torch.Tensor]) -> None:
+    """Shard those of `parameters` that an open `Init` still holds whole."""
+    wanted = set(map(id, parameters))
+    for init in _open:
+        init._shard([key for key in init._whole if key in wanted])
+
+
+def _has_views(parameter: nn.Parameter) -> bool:
+    # One use is the parameter's, and one is that of the storage object made here.
+    return torch._C._storage_Use_Count(parameter.untyped_storage()._cdata) > 2

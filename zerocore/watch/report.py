@@ -1,0 +1,62 @@
+"""What is known of a run after an update, as a line of text and as named numbers."""
+
+from dataclasses import dataclass
+
+from zerocore.phases import Phase
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast a stretch of steps went on this rank."""
+
+    samples_per_second: float
+    step_milliseconds: float
+    phase_milliseconds: dict[Phase, float]  # Per step. Empty without `wall_clock_breakdown`.
+
+    def breakdown(self) -> str:
+        """Where a step's time went. "other" is the script's own, such as loading data."""
+        other = max(self.step_milliseconds - sum(self.phase_milliseconds.values()), 0.0)
+        parts = [*self.phase_milliseconds.items(), ("other", other)]
+        return " | ".join(f"{name} {milliseconds:.1f} ms" for name, milliseconds in parts)
+
+
+@dataclass(frozen=True)
+class Report:
+    """The state of the job after one applied or skipped update."""
+
+    step: int
+    loss: float | None  # None if the script calls `loss.backward()` itself.
+    learning_rates: list[float]
+    norm: float | None
+    loss_scale: float
+    skipped_steps: int
+    peak_memory: int  # In bytes, on the fullest rank.
+
+    def line(self, pace: Pace) -> str:
+        """The line of `steps_per_print`."""
+        rates = dict.fromkeys(f"{rate:.3g}" for rate in self.learning_rates)
+        return (
+            f"step {self.step} | loss {_number(self.loss)} | lr {', '.join(rates)} | "
+            f"norm {_number(self.norm)} | loss scale {self.loss_scale:.10g} | "
+            f"skipped {self.skipped_steps} | {pace.samples_per_second:.1f} samples/s | "
+            f"peak memory {self.peak_memory / 2**30:.2f} GiB"
+        )
+
+    def metrics(self, pace: Pace) -> dict[str, float]:
+        """The numbers for the monitors, under DeepSpeed's names where it has them."""
+        values = {
+            "train_loss": self.loss,
+            "lr": self.learning_rates[0],
+            "loss_scale": self.loss_scale,
+            "grad_norm": self.norm,
+            "skipped_steps": self.skipped_steps,
+            "samples_per_second": pace.samples_per_second,
+            "peak_memory_gib": self.peak_memory / 2**30,
+        }
+        for name, milliseconds in pace.phase_milliseconds.items():
+            values[f"elapsed_time_ms_{'step' if name == 'optimizer' else name}"] = milliseconds
+        return {f"Train/Samples/{k}": value for k, value in values.items() if value is not None}
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.5g}"

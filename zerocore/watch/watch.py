@@ -1,0 +1,135 @@
+"""When an engine reports, and to whom."""
+
+import time
+import weakref
+from typing import Any
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.errors import ConfigError
+from zerocore.log import logger
+from zerocore.phases import clock
+from zerocore.watch.monitors import Monitor, open_monitors
+from zerocore.watch.report import Pace, Report
+
+
+class Watch:
+    """Reports an engine's progress. Making one is collective.
+
+    A step that reports nothing costs no wait for the device and no message to another rank.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = weakref.proxy(engine)  # Or a dropped engine would wait for the collector.
+        trains = engine.optimizer is not None
+        self._is_timed = trains and engine.settings.wall_clock_breakdown
+        self._steps_per_print = engine.settings.steps_per_print
+        self._monitors: dict[str, Monitor] = {}
+        self._is_monitored = trains and self._start_monitors()
+        self._losses: list[torch.Tensor] = []
+        self._since_print = _Stopwatch(self._is_timed)
+        self._since_write = _Stopwatch(self._is_timed)
+        clock.users += self._is_timed
+        self._leave_clock = weakref.finalize(self, _leave_clock, self._is_timed)
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """Called by `backward` with the detached share of the window's loss."""
+        if self._is_reported(self._engine.global_steps + 1):
+            self._losses.append(loss.reshape(()))
+
+    def after_update(self) -> None:
+        """Called by all ranks after each applied or skipped update."""
+        engine = self._engine
+        for stopwatch in (self._since_print, self._since_write):
+            stopwatch.count(engine.batch_sizes.total)
+        report = self._gather_report() if self._is_reported(engine.global_steps) else None
+        if engine.global_rank != 0:
+            return
+        if engine.global_steps % (self._steps_per_print or 1) == 0:
+            self._print(report)
+        if report and self._monitors:
+            self._write(report.metrics(self._since_write.lap()))
+
+    def close(self) -> None:
+        """Called by `destroy`."""
+        self._leave_clock()
+        while self._monitors:
+            self._monitors.popitem()[1].close()
+
+    def _start_monitors(self) -> bool:
+        """Whether there are any. Only the first rank's sections count, and all ranks fail alike."""
+        engine, failure = self._engine, None
+        try:
+            if engine.global_rank == 0:
+                self._monitors = open_monitors(engine.settings)
+        except ConfigError as error:
+            failure = str(error)
+        by_rank = engine.sharded.coordinator.meet("initialize", (bool(self._monitors), failure))
+        is_monitored, failure = by_rank[min(by_rank)]
+        if failure:
+            raise ConfigError(failure)
+        return is_monitored
+
+    def _is_reported(self, step: int) -> bool:
+        every = self._steps_per_print
+        return self._is_monitored or bool(every and step % every == 0)
+
+    def _gather_report(self) -> Report:
+        engine = self._engine
+        loss = torch.stack(self._losses).float().sum().item() if self._losses else None
+        self._losses.clear()
+        mine = (loss, get_accelerator().max_memory_allocated())
+        theirs = engine.sharded.coordinator.meet("step", mine).values()
+        losses = [loss for loss, _ in theirs if loss is not None]
+        has_norm = engine.settings.zero_optimization.compute_grad_norm
+        return Report(
+            step=engine.global_steps,
+            loss=sum(losses) / len(losses) if losses else None,
+            learning_rates=[float(rate) for rate in engine.get_lr()],
+            norm=engine.verdict.norm if has_norm else None,
+            loss_scale=engine.loss_scaler.scale,
+            skipped_steps=engine.skipped_steps,
+            peak_memory=max(memory for _, memory in theirs),
+        )
+
+    def _print(self, report: Report | None) -> None:
+        pace = self._since_print.lap()
+        if report and self._steps_per_print:
+            logger.info(report.line(pace))
+        if self._is_timed:
+            logger.info("step %d | %s", self._engine.global_steps, pace.breakdown())
+
+    def _write(self, metrics: dict[str, float]) -> None:
+        for name, monitor in list(self._monitors.items()):
+            try:
+                monitor.write(metrics, self._engine.global_samples)
+            except Exception as error:  # A lost chart is not worth a lost run.
+                logger.warning("The %s monitor failed, and records no more: %s", name, error)
+                del self._monitors[name]
+
+
+class _Stopwatch:
+    """Measures the steps from one `lap` to the next."""
+
+    def __init__(self, is_timed: bool) -> None:
+        self._read_phases = clock.read if is_timed else dict
+        self._steps = self._samples = 0
+        self._phases, self._time = self._read_phases(), time.perf_counter()
+
+    def count(self, samples: int) -> None:
+        self._steps += 1
+        self._samples += samples
+
+    def lap(self) -> Pace:
+        phases, now = self._read_phases(), time.perf_counter()
+        seconds, steps = now - self._time, self._steps
+        by_phase = {name: (total - self._phases[name]) / steps for name, total in phases.items()}
+        pace = Pace(self._samples / seconds, 1000 * seconds / steps, by_phase)
+        self._steps = self._samples = 0
+        self._phases, self._time = phases, now
+        return pace
+
+
+def _leave_clock(was_using: bool) -> None:
+    clock.users -= was_using

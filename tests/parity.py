@@ -13,6 +13,11 @@ from zerocore.utils import safe_get_full_fp32_param
 STAGES = (0, 1, 2, 3)
 #: Values of `same_host_transport`: shared memory, and what several nodes get.
 TRANSPORTS = (True, False)
+_STATE, _WEIGHTS = {"offload_optimizer": {"device": "cpu"}}, {"offload_param": {"device": "cpu"}}
+#: Each kind of offload, as a stage and keys of `zero_optimization`.
+OFFLOADS = [(1, _STATE), (2, _STATE), (3, _STATE), (3, _STATE | _WEIGHTS), (3, _WEIGHTS)]
+#: Every stage, without and with offload.
+PLACEMENTS = [(stage, {}) for stage in STAGES] + OFFLOADS
 
 
 def config_for(stage, gas=1, zero=None, **top_level):

@@ -1,6 +1,6 @@
 """The training loop's verbs. The engine wires the parts together, and computes nothing itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,11 +20,12 @@ from zerocore.memory.recompute import Recomputation
 from zerocore.optim import building
 from zerocore.optim.interface import EngineOptimizer, ShardOptimizer
 from zerocore.phases import Phase, phase
-from zerocore.step.loss_scale import LossScaler
+from zerocore.step.loss_scale import LossScaler, autocast_dtype
 from zerocore.step.norm import global_norm
 from zerocore.step.overflow import Precision, Verdict, overflow_policy
 from zerocore.step.skips import SkipWatch
 from zerocore.watch import Watch
+from zerocore.zero import parking
 from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.model import ShardedModel
@@ -46,6 +47,8 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         model_parameters: Any = None,
         lr_scheduler: Any = None,
         mpu: Any = None,
+        training_data: Any = None,
+        collate_fn: Any = None,
     ) -> None:
         super().__init__()
         self.module = model
@@ -63,6 +66,8 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         self.accumulation = Accumulation(
             self.batch_sizes.accumulation_steps, settings.managed_gradient_accumulation
         )
+        if training_data is not None:
+            self.training_dataloader = self.deepspeed_io(training_data, collate_fn=collate_fn)
         self.loss_scaler = LossScaler.from_config(settings)
         self.skip_watch = SkipWatch(
             self.loss_scaler,
@@ -81,7 +86,9 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         self.shard_optimizer: ShardOptimizer | None = None
         self.optimizer: EngineOptimizer | None = None
         if source is not None:
-            self.shard_optimizer = building.run_on_pieces(source, self.sharded)
+            self.shard_optimizer = building.run_on_pieces(
+                source, self.sharded, settings, self._steps_per_epoch
+            )
             self.optimizer = EngineOptimizer(self.shard_optimizer, self.loss_scaler)
         self.recomputation = Recomputation(model, settings)
         self.watch = Watch(self)
@@ -99,11 +106,12 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model, in the config's precision."""
         self._check_alive()
-        fp16, autocast = self.settings.fp16, self.settings.torch_autocast
+        if "lp_params" in self.sharded.parked:
+            self.sharded.check_on_device("forward()")
+        fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
-        dtype = getattr(torch, autocast.dtype) if autocast.dtype else None
-        casting = torch.autocast(self.device.type, dtype) if autocast.enabled else nullcontext()
+        casting = torch.autocast(self.device.type, dtype) if dtype else nullcontext()
         with self._phase("forward"), casting:
             return self.module(*args, **kwargs)
 
@@ -244,6 +252,26 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         if self.shard_optimizer is not None:
             self.shard_optimizer.flush()
 
+    def offload_states(
+        self,
+        include: Any = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Move the kinds of state in `include`, or all, to the host until `reload_states`.
+
+        All ranks call both. The copies are complete on return, whatever `non_blocking` says.
+        """
+        self._check_alive()
+        if getattr(device, "value", device) != "cpu":
+            raise UsageError(f'offload_states moves state only to "cpu", not to {device!r}.')
+        parking.park(self.sharded, include, pin_memory)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Undo `offload_states`."""
+        parking.unpark(self.sharded)
+
     def memory_report(self) -> Any:
         """The memory that this rank holds now, in the planner's categories."""
         return live.memory_report(self.sharded)
@@ -265,6 +293,12 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         with phase(name), live.explain_out_of_memory(self.sharded, self.settings, name):
             yield
 
+    def _steps_per_epoch(self) -> int | None:
+        loader = self.training_dataloader
+        if loader is None or not isinstance(loader.dataset, Sized):
+            return None
+        return max(1, len(loader) // self.accumulation.steps)
+
     def _precision(self) -> Precision:
         return "fp16" if self.fp16_enabled() else "bf16" if self.bfloat16_enabled() else "fp32"
 
@@ -277,6 +311,7 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
 
     def _check_trains(self, call: str) -> None:
         self._check_alive()
+        self.sharded.check_on_device(f"{call}()")
         if self.optimizer is None:
             raise UsageError(
                 f"{call}() needs an optimizer. Pass one to `initialize`, or add an "

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zerocore.accelerator import get_accelerator
 from zerocore.comm.world import get_local_rank
 from zerocore.config import BatchSizes, Config
 from zerocore.errors import ConfigError
 from zerocore.zero.accumulation import Accumulation
-from zerocore.zero.model import ShardedModel
 from zerocore.zero.topology import Topology
 
 
@@ -20,12 +20,11 @@ class EngineSettings:
     batch_sizes: BatchSizes
     accumulation: Accumulation
     topology: Topology
-    sharded: ShardedModel
     optimizer: Any
 
     @property
     def device(self) -> torch.device:
-        return self.sharded.device
+        return get_accelerator().device()
 
     @property
     def global_rank(self) -> int:

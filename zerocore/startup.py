@@ -50,10 +50,16 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
 
     engine = Engine(
-        model, settings, read_config(source), optimizer, model_parameters, lr_scheduler, mpu
+        model,
+        settings,
+        read_config(source),
+        optimizer,
+        model_parameters,
+        lr_scheduler,
+        mpu,
+        training_data,
+        collate_fn,
     )
-    if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     if engine.global_rank == 0:
         for line in describe(engine):
             logger.info(line)

@@ -2,7 +2,8 @@
 
 from zerocore import __version__
 from zerocore.engine import Engine
-from zerocore.optim.adam import ShardAdam
+from zerocore.optim.adapter import TorchAdapter
+from zerocore.zero.offload import host_bytes
 
 
 def describe(engine: Engine) -> list[str]:
@@ -17,6 +18,8 @@ def describe(engine: Engine) -> list[str]:
         f"{job}; {_precision(engine)}",
         f"model: {total:,} parameters, {trained:,} trained, in {len(model.weights)} bucket(s)",
     ]
+    if on_host := host_bytes([weights.plan for weights in model.weights]):
+        lines.append(f"offload: {on_host / 2**30:.2f} GiB of host memory per rank")
     if engine.recomputation.summary:
         lines.append(engine.recomputation.summary)
     if engine.optimizer is None:
@@ -26,8 +29,10 @@ def describe(engine: Engine) -> list[str]:
     clipping = f"clipping at {limit:g}" if limit else "no clipping"
     source = engine.optimizer.optimizer
     name = type(source).__name__
-    if isinstance(engine.shard_optimizer, ShardAdam):
+    if not isinstance(engine.shard_optimizer, TorchAdapter):
         name = f"fused Adam{'W' if source.defaults['decoupled_weight_decay'] else ''}"
+    if engine.settings.zero_optimization.zenflow is not None:
+        name += " under ZenFlow"
     schedule = type(engine.lr_scheduler).__name__ if engine.lr_scheduler else "no schedule"
     return [
         *lines,

@@ -8,11 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from zerocore.config import keys, load_config
+from zerocore.config import load_config
 from zerocore.config.survey import sections
 from zerocore.errors import ConfigError
-
-pytestmark = pytest.mark.usefixtures("all_built")
 
 
 def zero(**settings):
@@ -218,13 +216,6 @@ def test_only_the_first_rank_warns(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "1")
     load_config({"xyz": 1})
     assert capsys.readouterr().err == ""
-
-
-def test_a_key_that_is_not_built_is_refused_only_when_on(monkeypatch):
-    monkeypatch.setitem(keys.NOT_BUILT, "zero_optimization.offload_optimizer.device", "Offload")
-    load_config(zero(stage=2, offload_optimizer={"device": "none", "pin_memory": True}))
-    with pytest.raises(ConfigError, match="Offload is not supported in this version"):
-        load_config(zero(stage=2, cpu_offload=True))
 
 
 def test_every_key_is_declared_with_a_sentence():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zerocore.accelerator import get_accelerator
+from zerocore.accelerator.interface import Event
 
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -19,7 +20,7 @@ class Transfer:
     """A collective that has started, with the buffers that it still uses."""
 
     outputs: Sequence[torch.Tensor]
-    work: dist.Work | None = None  # None: it is complete already.
+    work: dist.Work | Event | None = None  # None: it is complete already.
     source: torch.Tensor | None = None
 
     def finish(self) -> Sequence[torch.Tensor]:

@@ -9,19 +9,6 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
 
-# Keys that have their types but no implementation yet, refused when they leave their default.
-NOT_BUILT = {
-    "zero_optimization.offload_optimizer.device": "Optimizer offload",
-    "zero_optimization.offload_param.device": "Parameter offload",
-    "zero_optimization.zenflow": "ZenFlow",
-    "activation_checkpointing.enabled": "Activation checkpointing from the config",
-    "checkpoint.use_node_local_storage": "Saving to node-local storage",
-    "wall_clock_breakdown": "The wall-clock breakdown",
-    "tensorboard.enabled": "The TensorBoard monitor",
-    "csv_monitor.enabled": "The CSV monitor",
-    "wandb.enabled": "The Weights & Biases monitor",
-}
-
 
 class Support(enum.Enum):
     WORKS = "works"

@@ -1,9 +1,8 @@
 """What only several keys together decide, checked once each key is valid alone."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 
-from zerocore.config.keys import NOT_BUILT, Section
+from zerocore.config.keys import Section
 from zerocore.config.root import Config
 from zerocore.config.survey import Outcome, Survey
 
@@ -18,12 +17,6 @@ def apply_rules(config: Config, survey: Survey) -> Config:
     for name, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
         if section is not None and section.canonical_type(section.type) is None:
             survey.judge((name, "type"), Outcome.UNKNOWN, section.obstacles()["type"])
-    for path, feature in NOT_BUILT.items():
-        value = attrgetter(path)(config)
-        if value != attrgetter(path)(Config()):
-            text = f"{feature} is not supported in this version. Switch it off."
-            shown = None if isinstance(value, Section) else value
-            survey.judge(tuple(path.split(".")), Outcome.REFUSED, text, shown)
     for path, text in _conflicts(config):
         survey.judge(tuple(path.split(".")), Outcome.INVALID, text)
     return config

@@ -1,6 +1,7 @@
 """Adam and AdamW on the fused op."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -90,7 +91,15 @@ class ShardAdam(ShardOptimizer):
     """Unscales, clips, steps and writes the 16-bit weights, in one pass over each piece."""
 
     def update(self, multiplier: float) -> None:
-        for group, pieces in self.used_pieces_by_group():
+        if not any(bucket.weights.plan.offload.state for bucket in self.model.buckets):
+            self._step(self.model.used_pieces(), multiplier)
+            return
+        for bucket in self.model.buckets:  # Each travels to the device while the next computes.
+            self._step(bucket.used_pieces(), multiplier)
+            bucket.start_publishing()
+
+    def _step(self, used: Iterable[Piece], multiplier: float) -> None:
+        for group, pieces in self.by_group(used):
             if segments := [_advance(piece) for piece in pieces]:
                 ops_for(segments[0].master.device).adam(segments, adam_settings(group), multiplier)
 

@@ -54,7 +54,7 @@ class TorchAdapter(ShardOptimizer):
             )
 
     def update(self, multiplier: float) -> None:
-        by_group = [pieces for _, pieces in self.used_pieces_by_group()]
+        by_group = [pieces for _, pieces in self.by_group(self.model.used_pieces())]
         everything = [piece for pieces in by_group for piece in pieces]
         if not everything:
             return

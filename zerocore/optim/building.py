@@ -1,5 +1,6 @@
 """From the arguments of `initialize` and the config, to an optimizer that runs on pieces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from zerocore.optim.interface import EngineOptimizer, ShardOptimizer, forbid_dir
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 from zerocore.optim.schedules import build_scheduler
+from zerocore.optim.zenflow import ZenFlow
 from zerocore.zero.model import ShardedModel
 
 
@@ -38,16 +40,30 @@ def choose_optimizer(
             f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a "
             "function that makes one from the parameters."
         )
+    if config.zero_optimization.zenflow is not None and not is_fusable(optimizer):
+        raise ConfigError(
+            f"zero_optimization.zenflow needs Adam or AdamW, without amsgrad, maximize or step "
+            f"hooks, but the optimizer is {type(optimizer).__name__}. Change it, or remove zenflow."
+        )
     if not is_fusable(optimizer):
         TorchAdapter.check(optimizer, config.zero_optimization.stage > 0 and ranks > 1)
     return optimizer
 
 
-def run_on_pieces(optimizer: torch.optim.Optimizer, model: ShardedModel) -> ShardOptimizer:
+def run_on_pieces(
+    optimizer: torch.optim.Optimizer,
+    model: ShardedModel,
+    config: Config,
+    steps_per_epoch: Callable[[], int | None],
+) -> ShardOptimizer:
     """The fused op where it applies, and otherwise the optimizer's own `step`."""
     # torch's schedulers warn unless they see this, and the fused op never sets it.
     optimizer._opt_called = True  # type: ignore[attr-defined]
-    shards = (ShardAdam if is_fusable(optimizer) else TorchAdapter)(optimizer, model)
+    shards: ShardOptimizer
+    if (zenflow := config.zero_optimization.zenflow) is not None:
+        shards = ZenFlow(optimizer, model, zenflow, steps_per_epoch)
+    else:
+        shards = (ShardAdam if is_fusable(optimizer) else TorchAdapter)(optimizer, model)
     model.on_close.enter_context(optimizer.register_step_pre_hook(forbid_direct_step))
     return shards
 

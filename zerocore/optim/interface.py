@@ -1,7 +1,7 @@
 """What the engine needs from an optimizer, and what the script sees of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ class ShardOptimizer(ABC):
         """Step each used piece on `multiplier` times its gradient, and write its weight."""
 
     def snapshot(self, piece: Piece) -> PieceState:
-        """The piece's state now. It talks to no other rank, and the tensors may be the live ones."""
+        """The piece's state now, without a word to other ranks. Its tensors may be live ones."""
         piece.adopt_weight_edits()
         elements = {key: v for key, v in piece.state.items() if piece.is_per_element(v)}
         shared = {key: value for key, value in piece.state.items() if key not in elements}
@@ -68,6 +68,10 @@ class ShardOptimizer(ABC):
         elements = {key: value.to(piece.master.device) for key, value in state.elements.items()}
         piece.state = {**state.shared, **elements}
 
+    def write_state(self, piece: Piece, key: str, value: torch.Tensor) -> None:
+        """Replace one of the `elements` of the piece's snapshot."""
+        piece.state[key].copy_(value)
+
     def exported_master(self, piece: Piece) -> torch.Tensor:
         """The piece's master as it would be once all pending work had landed."""
         return self.snapshot(piece).master
@@ -82,12 +86,12 @@ class ShardOptimizer(ABC):
     def flush(self) -> None:  # noqa: B027
         """Land all pending work in the weights. Collective."""
 
-    def used_pieces_by_group(self) -> list[tuple[dict[str, Any], list[Piece]]]:
-        """Each parameter group, with those of its pieces that have a gradient."""
-        pieces: list[list[Piece]] = [[] for _ in self.source.param_groups]
-        for piece in self.model.used_pieces():
-            pieces[piece.entry.group_index or 0].append(piece)
-        return list(zip(self.source.param_groups, pieces, strict=True))
+    def by_group(self, pieces: Iterable[Piece]) -> list[tuple[dict[str, Any], list[Piece]]]:
+        """Each parameter group, with those of `pieces` that are in it."""
+        members: list[list[Piece]] = [[] for _ in self.source.param_groups]
+        for piece in pieces:
+            members[piece.entry.group_index or 0].append(piece)
+        return list(zip(self.source.param_groups, members, strict=True))
 
     def _adopt_state(self, piece: Piece, state: dict[str, Any]) -> None:
         """Keep this rank's part of the state that the optimizer had before `initialize`."""

@@ -3,7 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
+
+
+def autocast_dtype(config: Config) -> torch.dtype | None:
+    """The dtype that forward runs in under `torch_autocast`, or None if that is off."""
+    autocast = config.torch_autocast
+    if not autocast.enabled:
+        return None
+    if autocast.dtype:
+        return getattr(torch, autocast.dtype)
+    return torch.get_autocast_dtype(get_accelerator().device().type)
 
 
 @dataclass
@@ -37,7 +50,7 @@ class LossScaler:
                 hysteresis=fp16.hysteresis,
                 consecutive_hysteresis=fp16.consecutive_hysteresis,
             )
-        if config.torch_autocast.enabled and config.torch_autocast.dtype == "float16":
+        if autocast_dtype(config) == torch.float16:
             return cls(2.0**16, dynamic=True, window=2000, minimum=2.0**-24)
         return cls()
 

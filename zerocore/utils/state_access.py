@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from zerocore.errors import UsageError
+from zerocore.optim.interface import PieceState
 from zerocore.zero.bucket import Piece, piece_of
 from zerocore.zero.model import ShardedModel, owner_of
 from zerocore.zero.weights import slot_of
@@ -28,33 +29,28 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
         return None
     piece = _piece(param, call)
     with _fence(piece, call):
-        return piece.assemble(_current_master(piece))
+        return piece.assemble(_snapshot(piece).master)
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """Set the master weights, and with them the weights that forward reads."""
     piece = _piece(param, "safe_set_full_fp32_param")
     own = _own_part(piece, value)
-    with _fence(piece, "safe_set_full_fp32_param"):
-        piece.bucket.weights.settle()
-        piece.master.copy_(own)
-        piece.bucket.weights.write(piece.index, value)
+    _write_master(piece, own, "safe_set_full_fp32_param")
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor:
     """This rank's slice of the master weights."""
     piece = _piece(param, "safe_get_local_fp32_param")
-    piece.adopt_weight_edits()
-    return _copy(piece, piece.master)
+    if not piece.bucket.weights.plan.sharding.releases:  # Or a peer might be reading.
+        piece.bucket.settle()
+    return _copy(piece, _owner(piece).optimizer.snapshot(piece).master)
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     """Set this rank's slice of the master weights. All ranks call it, since all read the result."""
     piece = _piece(param, "safe_set_local_fp32_param")
-    own = _checked_slice(piece, value)
-    with _fence(piece, "safe_set_local_fp32_param"):
-        _current_master(piece).copy_(own)
-        piece.bucket.weights.write(piece.index, piece.assemble(piece.master))
+    _write_master(piece, _checked_slice(piece, value), "safe_set_local_fp32_param")
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -102,25 +98,25 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
         return None
     piece = _piece(param, "safe_get_full_optimizer_state")
     _meet(piece, "safe_get_full_optimizer_state")
-    return piece.assemble(_state(piece, optim_state_key))
+    return piece.assemble(_state_with(piece, optim_state_key).elements[optim_state_key])
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Replace state such as "exp_avg"."""
     piece = _piece(param, "safe_set_full_optimizer_state")
-    _state(piece, optim_state_key).copy_(_own_part(piece, value))
+    _write_state(piece, optim_state_key, _own_part(piece, value))
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
     """This rank's slice of state such as "exp_avg"."""
     piece = _piece(param, "safe_get_local_optimizer_state")
-    return _copy(piece, _state(piece, optim_state_key))
+    return _copy(piece, _state_with(piece, optim_state_key).elements[optim_state_key])
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Replace this rank's slice of state such as "exp_avg"."""
     piece = _piece(param, "safe_set_local_optimizer_state")
-    _state(piece, optim_state_key).copy_(_checked_slice(piece, value))
+    _write_state(piece, optim_state_key, _checked_slice(piece, value))
 
 
 def _piece(param: Tensor, call: str) -> Piece:
@@ -147,11 +143,21 @@ def _fence(piece: Piece, call: str) -> AbstractContextManager[None]:
     return piece.bucket.weights.fence(f"{call}({piece.entry.name})")
 
 
-def _current_master(piece: Piece) -> Tensor:
-    """The master, with any edit that the script has made to the parameter itself."""
-    piece.bucket.weights.settle()
-    piece.adopt_weight_edits()
-    return piece.master
+def _snapshot(piece: Piece) -> PieceState:
+    """The piece's state, with any edit that the script has made to the parameter itself."""
+    piece.bucket.settle()
+    return _owner(piece).optimizer.snapshot(piece)
+
+
+def _write_master(piece: Piece, own: Tensor, call: str) -> None:
+    optimizer = _owner(piece).optimizer
+    optimizer.flush()
+    with _fence(piece, call):
+        state = _snapshot(piece)
+        state.master.copy_(own)
+        optimizer.restore(piece, state)
+        piece.bucket.weights.write(piece.index, piece.assemble(state.master))
+        piece.bucket.settle()
 
 
 def _gradient(piece: Piece, call: str) -> Tensor:
@@ -176,17 +182,23 @@ def _write_gradient(piece: Piece, own: Tensor, call: str) -> None:
     gradient.copy_(own)
 
 
-def _state(piece: Piece, key: str) -> Tensor:
-    name = piece.entry.name
-    if not piece.state:
+def _state_with(piece: Piece, key: str) -> PieceState:
+    name, state = piece.entry.name, _owner(piece).optimizer.snapshot(piece)
+    if not state.elements:
         raise UsageError(
             f"{name} has no optimizer state. It is valid after the first step() that updates the "
             "parameter, with an optimizer that keeps state."
         )
-    keys = [each for each, value in piece.state.items() if piece.is_per_element(value)]
-    if key not in keys:
-        raise UsageError(f"{name} has no per-element optimizer state {key!r}. Use one of {keys}.")
-    return piece.state[key]
+    if key not in state.elements:
+        raise UsageError(
+            f"{name} has no per-element optimizer state {key!r}. Use one of {list(state.elements)}."
+        )
+    return state
+
+
+def _write_state(piece: Piece, key: str, own: Tensor) -> None:
+    _state_with(piece, key)
+    _owner(piece).optimizer.write_state(piece, key, own)
 
 
 def _copy(piece: Piece, own: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def fill(weights: Weights, stage: int) -> None:
     """Take the first rank's values into `weights`, and make the parameters its own."""
     plan, sharers = weights.plan, weights.sharers
     whole = weights.kept
-    if plan.sharding.weight_shards > 1:
+    if plan.sharding.weight_shards > 1 or weights.is_on_host:
         whole = torch.zeros(plan.numel, dtype=plan.dtype, device=sharers.device)
     for entry, span in zip(plan.entries, plan.spans, strict=True):
         whole[span.start : span.stop] = entry.flatten(current_value(entry.parameter))

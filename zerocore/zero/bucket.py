@@ -27,12 +27,23 @@ class Piece:
     bucket: "Bucket"
     index: int  # Among the bucket's entries.
     elements: slice  # Of the parameter's flat form.
-    master: torch.Tensor
-    gradient: torch.Tensor
-    weight: torch.Tensor | None  # What forward reads, where that is not the master itself.
+    in_bucket: slice  # The same elements, in the bucket's owned range.
     copies: int  # How many ranks of the job own these same elements.
+    master: torch.Tensor = field(init=False)
+    gradient: torch.Tensor = field(init=False)
+    weight: torch.Tensor | None = field(init=False)  # The 16-bit copy to write, if there is one.
     #: The optimizer's: flat tensors as long as the piece, and values that all ranks share.
     state: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.take_views()
+
+    def take_views(self) -> None:
+        """Slice the bucket's buffers."""
+        bucket = self.bucket
+        self.master, self.gradient = bucket.master[self.in_bucket], bucket.gradient[self.in_bucket]
+        has_copy = bucket.master is not bucket.updated_weights
+        self.weight = bucket.updated_weights[self.in_bucket] if has_copy else None
 
     @property
     def is_used(self) -> bool:
@@ -46,8 +57,10 @@ class Piece:
     def adopt_weight_edits(self) -> None:
         """Where the script has changed the 16-bit weight in place, make the master follow."""
         if self.weight is not None:
-            edited = self.weight != self.master.to(self.weight.dtype)
-            torch.where(edited, self.weight, self.master, out=self.master)
+            weight = self.weight.to(self.master.device)  # `offload_states` may have parted them.
+            torch.where(
+                weight != self.master.to(weight.dtype), weight, self.master, out=self.master
+            )
 
     def write_weight(self) -> None:
         """Bring the 16-bit weight up to date with the master."""
@@ -82,33 +95,58 @@ class Bucket:
         self.refresh_group = refresh_group
         self.refresh_locations: Mapping[int, Any] = {}
         self.owned_ranges = [plan.sharding.owned(plan.numel, rank) for rank in group.ranks]
-        owned = self.owned_ranges[group.index]
-        self.owned_weights = weights.kept[overlap(weights.kept_range, owned)[0]]
+        self.owned_weights = self._owned_part_of_kept()
 
         #: A bit for each entry that has a gradient. While it is 0, `gradient` holds nothing.
         self.used = 0
-        self.master = self.owned_weights.to(plan.master_dtype)
-        self.gradient = torch.empty_like(self.master, dtype=gradient_dtype)
         self._is_empty = True
         self._sent_squares: list[torch.Tensor] = []
+        self._allocate(gradient_dtype or plan.master_dtype)
 
-        has_master_copy = self.master is not self.owned_weights
         replicas = group.size // plan.sharding.state_shards
         self.pieces: list[Piece] = []
         for index, (entry, span) in enumerate(zip(plan.entries, plan.spans, strict=True)):
-            here, elements = overlap(owned, span)
-            weight = self.owned_weights[here] if has_master_copy else None
+            here, elements = overlap(self.owned_ranges[group.index], span)
             copies = replicas * model_parallel_copies[index]
-            piece = Piece(
-                entry, self, index, elements, self.master[here], self.gradient[here], weight, copies
-            )
-            self.pieces.append(piece)
-            _pieces[id(entry.parameter)] = piece
+            self.pieces.append(Piece(entry, self, index, elements, here, copies))
+            _pieces[id(entry.parameter)] = self.pieces[-1]
+
+    def _allocate(self, gradient_dtype: torch.dtype) -> None:
+        self.updated_weights = self.owned_weights  # What the optimizer writes.
+        self.master = self.updated_weights.to(self.weights.plan.master_dtype)
+        self.gradient = torch.empty_like(self.master, dtype=gradient_dtype)
+
+    def _owned_part_of_kept(self) -> torch.Tensor:
+        owned = self.owned_ranges[self.group.index]
+        return self.weights.kept[overlap(self.weights.kept_range, owned)[0]]
+
+    def follow_moved_buffers(self) -> None:
+        """Point all views at `weights.kept`, `master` and `gradient` as they are now."""
+        old, self.owned_weights = self.owned_weights, self._owned_part_of_kept()
+        if self.master is old:
+            self.master = self.owned_weights
+        if self.updated_weights is old:
+            self.updated_weights = self.owned_weights
+        for piece in self.pieces:
+            piece.take_views()
 
     def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
         """Add reduced gradients, each as long as the owned range."""
         ops_for(self.gradient.device).accumulate(self.gradient, parts, self._is_empty)
         self._is_empty = False
+
+    def finish_gradient(self) -> None:
+        """Wait until `gradient` has all that was added."""
+
+    def settle(self) -> None:
+        """Let the optimizer see what the script has done to the parameters."""
+        self.weights.settle()
+
+    def start_publishing(self) -> None:
+        """Say that the optimizer has written this bucket's weights, so that they may travel."""
+
+    def finish_publishing(self) -> None:
+        """Have `owned_weights` hold what the optimizer wrote."""
 
     def mark_used(self, index: int) -> None:
         """Give an unused parameter a gradient of zeros, for the script to edit."""
@@ -119,6 +157,7 @@ class Bucket:
 
     def clear_gradient(self) -> None:
         """Forget the gradient. The next addition overwrites it, which saves a pass."""
+        self.finish_gradient()
         self.used = 0
         self._is_empty = True
         self._sent_squares.clear()

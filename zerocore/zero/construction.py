@@ -1,7 +1,7 @@
 """`zero.Init`: building a model that no single rank could hold."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ContextDecorator
 from typing import Any
 
@@ -18,7 +18,7 @@ from zerocore.errors import RankMismatchError, UnsupportedError
 from zerocore.zero import adoption, released
 from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.placement import mark_of
-from zerocore.zero.plan import BucketPlan, weight_dtype
+from zerocore.zero.plan import BucketPlan, Offload, weight_dtype
 from zerocore.zero.registry import Entry
 from zerocore.zero.weights import ShardedWeights, make_ordinary, slot_of
 
@@ -31,7 +31,8 @@ class Init(ContextDecorator):
     Constructors run as usual, since a parameter is gathered whenever they touch it; all ranks
     must run the same ones. The first rank's values are kept. With `module`, that model is sharded
     at once. The dtype is `dtype`, else the config's, else the model's own. A nested
-    `Init(enabled=False)` suspends sharding. Arguments about memory tuning have no effect.
+    `Init(enabled=False)` suspends sharding. Shards go to the host with `remote_device="cpu"`
+    or the config's `offload_param`.
     """
 
     def __init__(
@@ -67,7 +68,10 @@ class Init(ContextDecorator):
             raise UnsupportedError('zero.Init does not offload to NVMe. Use remote_device="cpu".')
 
         source = config_dict_or_path if config is None else config
-        self._dtype = dtype or (None if source is None else weight_dtype(load_config(source)))
+        settings = load_config({} if source is None else source)
+        self._dtype = dtype or weight_dtype(settings)
+        on_host = "cpu" in (remote_device, settings.zero_optimization.offload_param.device)
+        self._offload = Offload(weights=on_host, pin_weights=pin_memory)
         fabric = get_fabric()
         group = data_parallel_group or sequence_data_parallel_group
         self._ranks = ranks_of(mpu.get_data_parallel_group() if mpu and not group else group)
@@ -151,22 +155,27 @@ class Init(ContextDecorator):
                         f"{by_rank[self._ranks[0]]} where rank {rank} built {other}. Use "
                         "zerocore.mark_local on a layer that is meant to differ."
                     )
-            shard_alone(parameter, name, self._groups, self._coordinator)
+            shard_alone(
+                parameter, name, self._groups[self._ranks], self._coordinator, self._offload
+            )
 
 
 def shard_alone(
     parameter: nn.Parameter,
     name: str,
-    groups: Mapping[tuple[int, ...], Group],
+    group: Group,
     coordinator: Coordinator,
+    offload: Offload,
 ) -> None:
     """Shard one parameter as a bucket of its own, from the first rank's value."""
     ranks = coordinator.ranks
     entry = Entry(parameter, name, parameter.shape, parameter.dtype, ranks)
     (layout,) = lay_out([entry.numel], entry.numel, len(ranks))
     sharding = Sharding(ranks, len(ranks), len(ranks), releases=True)
-    plan = BucketPlan((entry,), layout.spans, layout.numel, sharding)
-    weights = ShardedWeights(plan, groups, coordinator, (coordinator.next_serial(), 0, 0), 0)
+    plan = BucketPlan((entry,), layout.spans, layout.numel, sharding, offload)
+    weights = ShardedWeights(
+        plan, {ranks: group}, coordinator, (coordinator.next_serial(), 0, 0), 0
+    )
     adoption.fill(weights, stage=3)
 
 

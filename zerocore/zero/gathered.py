@@ -70,7 +70,9 @@ class GatheredParameters:
             forget_slot(first.parameter)
             first.parameter.data = value = first.parameter.data.contiguous()
             sharers.broadcast(value.view(-1), source)
-            shard_alone(first.parameter, first.name, {sharers.ranks: sharers}, weights.coordinator)
+            shard_alone(
+                first.parameter, first.name, sharers, weights.coordinator, weights.plan.offload
+            )
             return True
 
         with weights.fence(f"GatheredParameters ({entries[self._indices[weights][0]].name})"):

@@ -14,7 +14,7 @@ from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.fabric import get_fabric
 from zerocore.comm.group import Group
 from zerocore.config import Config
-from zerocore.errors import UnsupportedError
+from zerocore.errors import UnsupportedError, UsageError
 from zerocore.phases import phase
 from zerocore.zero import adoption
 from zerocore.zero.accumulation import Accumulation
@@ -23,6 +23,7 @@ from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket, Piece
 from zerocore.zero.late_changes import LateChanges
 from zerocore.zero.module_hooks import ModuleHooks
+from zerocore.zero.offload import bucket_class, check_host_memory
 from zerocore.zero.plan import BucketPlan, plan_buckets, weight_dtype
 from zerocore.zero.reduction import LossScale, Reducer
 from zerocore.zero.registry import build_registry
@@ -54,6 +55,7 @@ class ShardedModel:
         self.stage = zero.stage
         self.device = get_accelerator().device()
         self.is_closed = False
+        self.parked: set[str] = set()  # The kinds of state that `offload_states` has moved.
         self.optimizer: Any = None  # The ShardOptimizer, for code that has only a parameter.
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self._serial = coordinator.next_serial()
@@ -65,11 +67,13 @@ class ShardedModel:
         check_same_model(coordinator, self.entries, param_groups)
         adoption.check_adoptable(self.entries)
         plans = plan_buckets(self.entries, config, on_host=self.device.type == "cpu")
+        if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
+            check_host_memory(get_fabric().world, plans)
         self._groups = self._make_groups(plans, config.same_host_transport)
         self.weights = self._adopt(plans)
         adoption.move_buffers(module, self.device, _dtype(config.data_types.buffer_dtype))
         self.buckets = [
-            Bucket(
+            bucket_class(weights.plan)(
                 weights,
                 self._groups[weights.plan.sharding.refresh_ranks(topology.rank)],
                 _dtype(config.data_types.grad_accum_dtype),
@@ -79,7 +83,7 @@ class ShardedModel:
             if weights.plan.is_trained
         ]
         self._sharded = [each for each in self.weights if isinstance(each, ShardedWeights)]
-        self._exchange_locations()
+        self.exchange_locations("initialize")
 
         self._module_hooks = ModuleHooks(module, self._sharded, config)
         self._late_changes = LateChanges(module, self.entries, param_groups)
@@ -123,13 +127,26 @@ class ShardedModel:
         if not backward_pass.is_running:
             residency.reset()
         for weights in self.weights:
-            weights.settle()
+            if not weights.plan.is_trained:
+                weights.settle()
+        for bucket in self.buckets:
+            bucket.settle()
 
     def refresh_weights(self, call: str) -> None:
         """Give every rank the weights that their owners have changed. Collective."""
+        self.check_on_device(call)
+        for bucket in self.buckets:
+            bucket.start_publishing()
+        for bucket in self.buckets:
+            bucket.finish_publishing()
         with phase("communication"), self.coordinator.fence(call):
             for transfer in [bucket.start_refresh() for bucket in self._in_shared_order()]:
                 transfer.finish()
+
+    def check_on_device(self, call: str) -> None:
+        """Refuse a call that needs what `offload_states` has moved."""
+        if self.parked:
+            raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
 
     def close(self) -> None:
         """Remove the hooks and free the training state. Collective if weights are sharded."""
@@ -182,12 +199,12 @@ class ShardedModel:
                 adoption.adopt_unbucketed(entry, self._groups)
         return adopted
 
-    def _exchange_locations(self) -> None:
+    def exchange_locations(self, call: str) -> None:
         """Tell the peers where to read this rank's weights, if they read them directly."""
         mine = {("kept", each.key): each.group.locate(each.kept) for each in self._sharded}
         for bucket in self.buckets:
             mine["owned", bucket.weights.key] = bucket.refresh_group.locate(bucket.owned_weights)
-        theirs = self.coordinator.meet("initialize", mine)
+        theirs = self.coordinator.meet(call, mine)
         for weights in self._sharded:
             weights.locations = {r: theirs[r]["kept", weights.key] for r in weights.group.ranks}
         for bucket in self.buckets:
@@ -196,7 +213,7 @@ class ShardedModel:
 
         if self._groups[self.coordinator.ranks].reads_peers_directly:
             _read_by_peers[self.coordinator, self._serial] = [each.kept for each in self._sharded]
-        elif self._sharded:
+        if not all(weights.needs_no_peers for weights in self._sharded):
             get_fabric().serve_at_exit(self.coordinator)
 
     def _in_shared_order(self) -> list[Bucket]:

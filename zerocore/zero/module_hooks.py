@@ -43,6 +43,7 @@ class ModuleHooks:
         by_unit: dict[str | None, list[ShardedWeights]] = defaultdict(list)
         for weights in sharded:
             by_unit[weights.entries[0].unit].append(weights)
+        sample = max(sharded, key=lambda weights: weights.group.size)
         tokens = {name: object() for name in by_unit}
         for name, buckets in by_unit.items():
             for weights in buckets:
@@ -55,7 +56,7 @@ class ModuleHooks:
             own = [s.weights for s in slots if s and isinstance(s.weights, ShardedWeights)]
             buckets = list(dict.fromkeys([*by_unit.get(name, []), *own]))
             if buckets or module is model or any(True for _ in module.parameters()):
-                _needs[module] = _Needs(tokens.get(name), buckets, sharded[0])
+                _needs[module] = _Needs(tokens.get(name), buckets, sample)
                 self._handles += [
                     module.register_forward_pre_hook(_enter, prepend=True),
                     module.register_forward_hook(_leave, always_call=True),
@@ -104,7 +105,7 @@ def _full_shape_accumulator(entry: Entry) -> Any:
 
 def _enter(module: nn.Module, args: Any) -> None:
     if needs := _needs.get(module):
-        if not needs.sample.group.reads_peers_directly:
+        if not needs.sample.needs_no_peers:
             residency.expect(needs.sample.coordinator)
         residency.enter(module, needs.unit, needs.buckets)
 

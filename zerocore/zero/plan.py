@@ -18,6 +18,17 @@ _DEVICE_BUCKET_LIMIT = 2**26
 
 
 @dataclass(frozen=True)
+class Offload:
+    """Which of a bucket's buffers live on the host."""
+
+    state: bool = False  # The master copy and the optimizer's state.
+    gradient: bool = False
+    weights: bool = False  # The kept range.
+    pin_state: bool = False
+    pin_weights: bool = False
+
+
+@dataclass(frozen=True)
 class BucketPlan:
     """Parameters of one dtype and placement, all trained or all not, in one flat buffer."""
 
@@ -25,6 +36,7 @@ class BucketPlan:
     spans: tuple[range, ...]
     numel: int
     sharding: Sharding
+    offload: Offload = Offload()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,7 +84,13 @@ def plan_buckets(entries: Sequence[Entry], config: Config, on_host: bool) -> lis
             )
 
     plans = [
-        BucketPlan(tuple(members[i] for i in layout.members), layout.spans, layout.numel, sharding)
+        BucketPlan(
+            tuple(members[i] for i in layout.members),
+            layout.spans,
+            layout.numel,
+            sharding,
+            _offload_of(sharding, config),
+        )
         for (sharding, _), members in alike.items()
         for layout in lay_out([entry.numel for entry in members], limit, sharding.state_shards)
     ]
@@ -95,10 +113,23 @@ def _persistent_entries(entries: Sequence[Entry], config: Config) -> set[Entry]:
     return persistent
 
 
+def _offload_of(sharding: Sharding, config: Config) -> Offload:
+    zero = config.zero_optimization
+    state = zero.offload_optimizer.device == "cpu"
+    return Offload(
+        state,
+        gradient=state
+        and zero.zenflow is None,  # ZenFlow sends only part of it, after the verdict.
+        weights=zero.offload_param.device == "cpu" and sharding.releases,
+        pin_state=zero.offload_optimizer.pin_memory,
+        pin_weights=zero.offload_param.pin_memory,
+    )
+
+
 def _sharding_of(entry: Entry, config: Config, persistent: bool) -> Sharding:
     zero = config.zero_optimization
     size = len(entry.ranks)
-    is_private = entry.is_local and size == 1
+    is_private = entry.is_local and size == 1 and zero.offload_param.device == "none"
     if zero.stage < 3 or persistent or is_private or entry.unit is None:
         return Sharding(entry.ranks, 1, size if zero.stage else 1)
     partition = zero.zero_hpz_partition_size

@@ -23,6 +23,8 @@ from zerocore.zero.weights import ShardedWeights
 
 # Gradients that wait for the rest of their bucket may fill this many of the largest bucket.
 _MOST_WAITING_BUCKETS = 3
+# With offload, this many buckets may be on their way to the host.
+_MOST_LANDING_BUCKETS = 2
 
 
 class LossScale(Protocol):
@@ -152,6 +154,7 @@ class Reducer:
         self._scale_local_gradients = scale_local_gradients
         self._most_in_flight = 1 if overlap else 0
         self._in_flight: deque[tuple[Bucket, Transfer]] = deque()
+        self._landing: deque[Bucket] = deque()
         self._waiting: dict[_Outbox, None] = {}
         largest = max((bucket.weights.plan.numel for bucket in buckets), default=0)
         self._most_waiting_numel = _MOST_WAITING_BUCKETS * largest
@@ -204,20 +207,26 @@ class Reducer:
     def track(self, bucket: Bucket, transfer: Transfer) -> None:
         """Add a reduction's result to the shard, now or once a later one has started."""
         self._in_flight.append((bucket, transfer))
-        self.drain(0 if transfer.work is None else self._most_in_flight)
+        self._advance(0 if transfer.work is None else self._most_in_flight, _MOST_LANDING_BUCKETS)
 
-    def drain(self, leave: int = 0) -> None:
-        """Complete the reductions that have started, all but the last `leave`."""
-        while len(self._in_flight) > leave:
-            bucket, transfer = self._in_flight.popleft()
-            with phase("communication"):
+    def drain(self) -> None:
+        """Complete the reductions that have started."""
+        self._advance(leave_in_flight=0, leave_landing=0)
+
+    def _advance(self, leave_in_flight: int, leave_landing: int) -> None:
+        with phase("communication"):
+            while len(self._in_flight) > leave_in_flight:
+                bucket, transfer = self._in_flight.popleft()
                 bucket.add_gradient(transfer.finish())
+                self._landing.append(bucket)
+            while len(self._landing) > leave_landing:
+                self._landing.popleft().finish_gradient()
 
-    def settle_shards(self) -> None:
-        """Make the shards say all that is known, for the script to read or edit."""
+    def settle_shards(self, hide: bool = False) -> None:
+        """Make the shards say all that is known. With `hide`, `.grad` stops showing them."""
         self.drain()
         if self.exposure is not None:
-            self.exposure.absorb()
+            self.exposure.take_back() if hide else self.exposure.absorb()
 
     def zero_grad(self) -> None:
         """The script's `clear`. Scripts for DeepSpeed call it on each micro-batch, unharmed."""

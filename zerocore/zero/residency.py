@@ -125,7 +125,7 @@ class Residency:
             weights.bind(backward)
         assert weights.whole is not None
         self._by_storage[torch._C._storage_address(weights.whole)] = weights
-        if is_new and not weights.group.reads_peers_directly:
+        if is_new and (weights.is_on_host or not weights.needs_no_peers):
             self.expect(weights.coordinator)
             self._prefetch_after(weights, backward)
         return weights.whole

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from zerocore.accelerator import get_accelerator
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Group, Transfer
 from zerocore.errors import UnsupportedError
 from zerocore.phases import phase
 from zerocore.zero import released
+from zerocore.zero.host_copies import host_copies
 from zerocore.zero.layout import overlap
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.registry import Entry
@@ -49,11 +51,19 @@ class Weights:
         self.key = key  # Engine, placement, count: the same on all ranks that share the bucket.
         self.position = position  # Its place in the model's order.
         self.kept_range = plan.sharding.kept(plan.numel, coordinator.rank)
-        self.kept = self.group.empty(len(self.kept_range), plan.dtype).zero_()
+        self.is_on_host = plan.offload.weights
+        if self.is_on_host:
+            self.group = self.group.through_backend()
+            numel, pinned = len(self.kept_range), plan.offload.pin_weights
+            self.kept = get_accelerator().empty_host(numel, plan.dtype, pinned).zero_()
+        else:
+            self.kept = self.group.empty(len(self.kept_range), plan.dtype).zero_()
         self._views: list[torch.Tensor] = []
+        self._writes = 0
 
     def adopt_parameters(self) -> None:
         """Point the parameters at this bucket, once `kept` holds their values."""
+        self._views.clear()
         storage, width = self.kept.untyped_storage(), self.plan.dtype.itemsize
         for entry, span in zip(self.entries, self.plan.spans, strict=True):
             # A storage object of its own, so that saving one parameter does not save the bucket.
@@ -61,12 +71,29 @@ class Weights:
             self._views.append(entry.unflatten(self.kept.new_empty(0).set_(own)))
             released.restore(entry.parameter, self._views[-1])
 
+    def relocate(self, kept: torch.Tensor, to_host: bool) -> None:
+        """Move to a copy of `kept`. The peers must then be told its location."""
+        if self.group.reads_peers_directly and not to_host:
+            kept = self.group.empty(kept.numel(), kept.dtype).copy_(kept)
+        self.kept, self.is_on_host = kept, to_host
+        self.adopt_parameters()
+        if slot_of(self.entries[0].parameter):
+            self.publish_for_other_libraries()
+
+    def edit_count(self) -> int:
+        """A number that grows with each in-place change to the weights, but for `.data`'s."""
+        with released.as_plain_tensors():
+            return self._writes + sum(entry.parameter._version for entry in self.entries)
+
     def read(self, index: int) -> torch.Tensor:
         """One parameter's current value, for reading only."""
         return self.entries[index].parameter.detach()
 
     def write(self, index: int, value: torch.Tensor) -> None:
         """Set one parameter from its full value; each rank takes the part that it keeps."""
+        if self.is_on_host:
+            host_copies().finish_uploads()
+        self._writes += 1
         in_kept, in_value = overlap(self.kept_range, self.plan.spans[index])
         self.kept[in_kept] = self.entries[index].flatten(value.detach())[in_value]
 
@@ -127,8 +154,13 @@ class ShardedWeights(Weights):
         self.pins: Counter[int] = Counter()
         self._incoming: Transfer | None = None
         self._versions: list[int] = []
-        self._placeholders = [self.kept.new_empty(0, dtype=entry.dtype) for entry in self.entries]
+        self._placeholders = [self.group.empty(0, entry.dtype) for entry in self.entries]
         coordinator.offer(("gather", key), self._run_gather)
+
+    @property
+    def needs_no_peers(self) -> bool:
+        """Whether this rank can gather by itself."""
+        return self.group.size == 1 or (self.group.reads_peers_directly and not self.is_on_host)
 
     def adopt_parameters(self) -> None:
         self._empty_parameters()
@@ -137,7 +169,7 @@ class ShardedWeights(Weights):
         """Start gathering, unless the weights are here or on their way."""
         if self.whole is not None or self._incoming is not None:
             return
-        if self.group.reads_peers_directly or self.group.size == 1:
+        if self.needs_no_peers:
             self._incoming = self._start_gather()
         else:
             position = -2 * self.position - 1 if backward else self.position
@@ -214,11 +246,18 @@ class ShardedWeights(Weights):
             self._start_gather().finish()
 
     def _start_gather(self) -> Transfer:
-        if self.group.size == 1:
+        if self.group.size == 1 and not self.is_on_host:
             return Transfer([self.kept])
         with torch.inference_mode(False):
             whole = self.group.empty(self.plan.numel, self.plan.dtype)
-            return self.group.start_gather(whole, self.kept, self.locations)
+            if not self.is_on_host:
+                return self.group.start_gather(whole, self.kept, self.locations)
+            own_part = whole[self.kept_range.start : self.kept_range.stop]
+            uploaded = host_copies().to_device(own_part, self.kept)
+            if self.group.size == 1:
+                return Transfer([whole], uploaded)
+            with host_copies().behind_uploads():
+                return self.group.through_backend().start_gather(whole, own_part, {})
 
     def _view(self, whole: torch.Tensor, index: int) -> torch.Tensor:
         span = self.plan.spans[index]

@@ -1,0 +1,58 @@
+"""Copies between the device and the host, on streams of their own."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.accelerator.interface import Event, Stream
+
+
+class HostCopies:
+    """Starts copies behind the work that is queued now, so that they overlap the work to come.
+
+    Each returns an event. The device must wait for it before using a target, and the host before
+    reading a target or changing a source.
+    """
+
+    def __init__(self) -> None:
+        self._accelerator = get_accelerator()
+        self._downward, self._upward = self._accelerator.Stream(), self._accelerator.Stream()
+        self.bytes_to_host = self.bytes_to_device = 0  # Since the process began.
+
+    def to_host(self, target: torch.Tensor, source: torch.Tensor) -> Event:
+        """Start copying device memory to the host."""
+        self.bytes_to_host += target.nbytes
+        with self._on(self._downward, source):
+            target.copy_(source, non_blocking=True)
+        return self._downward.record_event()
+
+    def to_device(self, target: torch.Tensor, source: torch.Tensor) -> Event:
+        """Start copying host memory to the device."""
+        self.bytes_to_device += source.nbytes
+        with self._on(self._upward, target):
+            target.copy_(source, non_blocking=True)
+        return self._upward.record_event()
+
+    def behind_uploads(self) -> AbstractContextManager[None]:
+        """A block whose device work waits for the uploads, without holding up other work."""
+        return self._accelerator.stream(self._upward)
+
+    def finish_uploads(self) -> None:
+        """Block the host until it may change what the uploads were reading."""
+        self._upward.synchronize()
+
+    @contextmanager
+    def _on(self, stream: Stream, device_tensor: torch.Tensor) -> Iterator[None]:
+        stream.wait_stream(self._accelerator.current_stream())
+        self._accelerator.record_stream(device_tensor, stream)
+        with self._accelerator.stream(stream):
+            yield
+
+
+@functools.cache
+def host_copies() -> HostCopies:
+    """This process's streams."""
+    return HostCopies()

@@ -1,0 +1,143 @@
+"""Buckets whose optimizer state, weights, or both live in host memory."""
+
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.accelerator.interface import Event
+from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.group import Transfer
+from zerocore.errors import ZerocoreError
+from zerocore.op_builder import ops_for
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.host_copies import host_copies
+from zerocore.zero.plan import BucketPlan
+
+_OPTIMIZER_STATES = 2  # Adam's moments.
+
+
+def bucket_class(plan: BucketPlan) -> type[Bucket]:
+    """The kind of bucket that a plan calls for."""
+    return OffloadedBucket if plan.offload.state or plan.offload.weights else Bucket
+
+
+class OffloadedBucket(Bucket):
+    """Gradients stream to the host during backward, and weights back after their update.
+
+    Where the optimizer and the kept weights are on different sides, the optimizer writes a
+    *mirror* of the owned weights. In fp32 that is the master itself.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        self._downloads: deque[tuple[Event, torch.Tensor | None]] = deque()
+        self._mirror: torch.Tensor | None = None
+        self._publication: Event | None = None
+        super().__init__(*arguments)
+        self._fingerprint = self._take_fingerprint()
+
+    def _allocate(self, gradient_dtype: torch.dtype) -> None:
+        plan, offload = self.weights.plan, self.weights.plan.offload
+        self.updated_weights = self.owned_weights
+        if offload.state != offload.weights:
+            self._mirror = self.updated_weights = self._empty(plan.dtype, offload.state)
+            self._mirror.copy_(self.owned_weights)
+        self.master = self.updated_weights.to(plan.master_dtype)
+        self.gradient = self._empty(gradient_dtype, offload.gradient)
+
+    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+        if not self.weights.plan.offload.gradient:
+            return super().add_gradient(parts)
+        total = parts[0]
+        if len(parts) > 1 or self.group.reads_peers_directly:
+            total = self._empty(self.gradient.dtype, on_host=False)
+            ops_for(total.device).accumulate(total, parts, True)
+        self.finish_gradient()
+        if self._is_empty and total.dtype == self.gradient.dtype:
+            self._downloads.append((host_copies().to_host(self.gradient, total), None))
+            self._is_empty = False
+        else:
+            landing = self._empty(total.dtype, on_host=True)
+            self._downloads.append((host_copies().to_host(landing, total), landing))
+        return None
+
+    def finish_gradient(self) -> None:
+        while self._downloads:
+            event, landing = self._downloads.popleft()
+            event.synchronize()
+            if landing is not None:
+                super().add_gradient([landing])
+
+    def settle(self) -> None:
+        host_copies().finish_uploads()
+        super().settle()
+        if self._mirror is None:
+            return
+        versions, checksum = fingerprint = self._take_fingerprint()
+        if versions != self._fingerprint[0] or not torch.equal(checksum, self._fingerprint[1]):
+            self._mirror.copy_(self.owned_weights)
+            self._fingerprint = fingerprint
+
+    def start_publishing(self) -> None:
+        if self._mirror is not None and self._publication is None:
+            copies = host_copies()
+            copy = copies.to_device if self.weights.plan.offload.state else copies.to_host
+            self._publication = copy(self.owned_weights, self._mirror)
+
+    def finish_publishing(self) -> None:
+        if self._publication is not None:
+            on_host = self.weights.plan.offload.weights
+            self._publication.synchronize() if on_host else self._publication.wait()
+            self._publication = None
+            self._fingerprint = self._take_fingerprint()
+
+    def start_refresh(self) -> Transfer:
+        if not self.weights.plan.offload.weights or self.refresh_group.size == 1:
+            return super().start_refresh()
+        # Only the device is connected to the other ranks.
+        group, kept = self.refresh_group.through_backend(), self.weights.kept
+        shard = self.owned_weights.to(group.device, copy=True)
+        (whole,) = group.start_gather(group.empty(kept.numel(), kept.dtype), shard, {}).finish()
+        return Transfer([kept.copy_(whole)])
+
+    def _take_fingerprint(self) -> tuple[int, torch.Tensor]:
+        """Changes when the script edits the weights, and costs no transfer."""
+        return self.weights.edit_count(), self.owned_weights.view(torch.int64).sum()
+
+    def _empty(self, dtype: torch.dtype, on_host: bool) -> torch.Tensor:
+        numel = self.owned_weights.numel()
+        if on_host:
+            return get_accelerator().empty_host(numel, dtype, self.weights.plan.offload.pin_state)
+        return torch.empty(numel, dtype=dtype, device=self.group.device)
+
+
+def host_bytes(plans: Sequence[BucketPlan]) -> int:
+    """What offload puts in one rank's host memory, with Adam and fp32 gradients."""
+    total = 0
+    for plan in plans:
+        offload, width = plan.offload, plan.dtype.itemsize
+        if offload.weights:
+            total += plan.numel // plan.sharding.weight_shards * width
+        if offload.state and plan.is_trained:
+            wide_copies = (plan.dtype != plan.master_dtype) + offload.gradient + _OPTIMIZER_STATES
+            per_element = wide_copies * plan.master_dtype.itemsize + width * (not offload.weights)
+            total += plan.numel // plan.sharding.state_shards * per_element
+    return total
+
+
+def check_host_memory(world: Coordinator, plans: Sequence[BucketPlan]) -> None:
+    """Raise on all ranks if the ranks of some host would offload more than it has free."""
+    mine = (socket.gethostname(), host_bytes(plans), get_accelerator().available_host_memory())
+    reports = list(world.meet("initialize", mine).values())
+    for host in dict.fromkeys(name for name, _, _ in reports):
+        needs = [need for name, need, _ in reports if name == host]
+        free = min(free for name, _, free in reports if name == host)
+        if sum(needs) > free:
+            raise ZerocoreError(
+                f"Offload needs {sum(needs) / 2**30:.2f} GiB of host memory on {host}, for "
+                f"{len(needs)} rank(s), but only {free / 2**30:.2f} GiB are free. Use more hosts, "
+                "offload less, or train fewer parameters; `zerocore plan` compares the options."
+            )

@@ -1,8 +1,22 @@
-"""Activation checkpointing from the config."""
+"""Activation checkpointing from the config: which blocks, and how they are wrapped."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from zerocore.config import Config
+from zerocore.config.sections import ActivationCheckpointingConfig
+from zerocore.log import is_first_rank, logger
+from zerocore.memory.replay import Replayer
+from zerocore.zero.blocks import find_blocks
+
+# How Hugging Face, torch's CheckpointWrapper, Swin and OpenMMLab mark a block that they checkpoint.
+_OWN_SWITCHES = ("gradient_checkpointing", "checkpoint_fn", "use_checkpoint", "with_cp")
 
 
 class Recomputation:
@@ -10,6 +24,147 @@ class Recomputation:
 
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.summary: str | None = None  # A line for the start-up summary.
+        self._forwards: list[_CheckpointedForward] = []
+        self._handles: list[RemovableHandle] = []
+        section = config.activation_checkpointing
+        if not section.enabled:
+            return
+
+        blocks = candidate_blocks(model, section)
+        chosen = list(blocks.items())[:: section.every]
+        self._forwards = [
+            _CheckpointedForward(name, block, section.cpu_checkpointing) for name, block in chosen
+        ]
+        own = sum(_checkpoints_itself(block) for _, block in chosen)
+        self.summary = f"activation checkpointing: {len(chosen) - own} of {len(blocks)} blocks"
+        if own:
+            self.summary += f"; the model checkpoints {own} itself"
+        if section.cpu_checkpointing:
+            self.summary += "; saved inputs on the host"
+        if chosen:
+            self._handles = _CacheSwitch(model).attach(model)
+        if is_first_rank():
+            _warn_of_missing_blocks(model, section, bool(blocks))
 
     def remove(self) -> None:
         """Leave the model as it was."""
+        while self._forwards:
+            self._forwards.pop().remove()
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def candidate_blocks(
+    model: nn.Module, section: ActivationCheckpointingConfig
+) -> dict[str, nn.Module]:
+    """The modules that the section would checkpoint if `every` were 1, by name."""
+    if not section.modules:
+        found = set(find_blocks(model).values())  # One block may stand under several names.
+        return {
+            n: each for n, each in model.named_modules() if each in found and not _is_plain(each)
+        }
+
+    named: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_inside = any(name.startswith(f"{outer}.") or not outer for outer in named)
+        if type(module).__name__ in section.modules and not is_inside:
+            named[name] = module
+    return named
+
+
+class _CheckpointedForward:
+    """Stands in for one block's `forward`, so that hooks on the block still run once.
+
+    It is an object, not a closure, so that a copy of the model calls the copy's own blocks.
+    """
+
+    def __init__(self, name: str, block: nn.Module, on_host: bool) -> None:
+        self._block = block
+        self._previous = vars(block).get("forward")
+        self._replayer: Replayer | None = Replayer(name or type(block).__name__, block, on_host)
+        block.forward = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._previous or type(self._block).forward.__get__(self._block)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        if not self._replayer or not torch.is_grad_enabled() or _checkpoints_itself(self._block):
+            return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():  # The compiler sees for itself what a block changes.
+            return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        if _is_inside_checkpoint():
+            return forward(*args, **kwargs)
+        return self._replayer(forward, *args, **kwargs)
+
+    def remove(self) -> None:
+        self._replayer = None  # In case another wrapper has come on top of this one.
+        if vars(self._block).get("forward") is self:
+            del self._block.forward
+            if self._previous is not None:
+                self._block.forward = self._previous
+
+
+class _CacheSwitch:
+    """Turns a Hugging Face model's default KV cache off while it trains.
+
+    The cache would keep two activations for each block. One that the caller asks for still works.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        configs = (vars(module).get("config") for module in model.modules())
+        self._configs = list({id(c): c for c in configs if hasattr(c, "use_cache")}.values())
+        self._switched: list[Any] = []
+
+    def attach(self, model: nn.Module) -> list[RemovableHandle]:
+        if not self._configs:
+            return []
+        return [
+            model.register_forward_pre_hook(self._switch_off),
+            model.register_forward_hook(self._switch_back, always_call=True),
+        ]
+
+    def _switch_off(self, model: nn.Module, args: Any) -> None:
+        if model.training and torch.is_grad_enabled():
+            self._switched += [config for config in self._configs if config.use_cache]
+            for config in self._switched:
+                config.use_cache = False
+
+    def _switch_back(self, model: nn.Module, args: Any, output: Any) -> None:
+        while self._switched:
+            self._switched.pop().use_cache = True
+
+
+def _warn_of_missing_blocks(
+    model: nn.Module, section: ActivationCheckpointingConfig, found_any: bool
+) -> None:
+    classes = sorted({type(module).__name__ for module in model.modules()})
+    if unknown := [name for name in section.modules if name not in classes]:
+        logger.warning(
+            f"activation_checkpointing.modules names {', '.join(unknown)}, but the model has no "
+            f"blocks of that class. Choose from {', '.join(classes)}."
+        )
+    elif not found_any:
+        logger.warning(
+            "Activation checkpointing is on, but found no blocks, so it saves nothing. Blocks are "
+            "the children of a ModuleList or Sequential, other than single layers. Name the "
+            "classes to checkpoint in activation_checkpointing.modules."
+        )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is one of torch's single layers, which keep little more than their input."""
+    return type(module).__module__.startswith("torch.nn.") and not list(module.children())
+
+
+def _checkpoints_itself(block: nn.Module) -> bool:
+    return any(getattr(block, switch, False) for switch in _OWN_SWITCHES)
+
+
+def _is_inside_checkpoint() -> bool:
+    """Whether a checkpoint of either kind is making this call, for the first time or again."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(torch.utils.checkpoint):
+        frame = frame.f_back
+    return frame is not None

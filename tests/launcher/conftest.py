@@ -1,6 +1,7 @@
 import os
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ZEROCORE_ACCELERATOR", "cpu")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    for name in ("OMP_NUM_THREADS", "DS_ENV_FILE", "PDSH_SSH_ARGS_APPEND"):
+    for name in ("RANK", "OMP_NUM_THREADS", "DS_ENV_FILE", "PDSH_SSH_ARGS_APPEND"):
         monkeypatch.delenv(name, raising=False)
     original = os.environ.copy()
     yield tmp_path
@@ -45,6 +46,12 @@ def script(workspace):
         return "train.py"
 
     return write
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    folder = Path(__file__).with_name("without_torch")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture

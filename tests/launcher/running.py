@@ -14,7 +14,6 @@ import psutil
 PATIENCE = 120
 
 LAUNCHER = [sys.executable, "-m", "zerocore"]
-BARE_LAUNCHER = [sys.executable, str(Path(__file__).with_name("bare_launcher.py"))]
 
 # Arguments that a shell, or a launcher's own parser, would be tempted to change.
 AWKWARD = [
@@ -96,9 +95,6 @@ class Launches:
         launch = Launch([*launcher, *map(str, arguments)], log, **options)
         self._known.append(launch.process)
         return launch
-
-    def start_bare(self, ranks, *arguments, grace_period=60, **options):
-        return self.start(ranks, grace_period, *arguments, launcher=BARE_LAUNCHER, **options)
 
     def families(self, ranks):
         """The processes of the ranks that ran START_FAMILY."""

@@ -11,7 +11,7 @@ import pytest
 from tests.launcher.running import AWKWARD, START_FAMILY, is_alive, published, wait_until
 
 
-def test_ranks_get_their_arguments_and_environment(script, launches):
+def test_ranks_get_their_arguments_and_environment(script, launches, without_torch):
     Path(".deepspeed_env").write_text("# comment\nFROM_FILE='a $b'\n")
     name = script("publish(f'seen{rank}', [sys.argv, dict(os.environ)])")
     launch = launches.start("--num_gpus", 3, name, *AWKWARD)
@@ -24,7 +24,7 @@ def test_ranks_get_their_arguments_and_environment(script, launches):
         expected |= {"CROSS_RANK": 0, "CROSS_SIZE": 1, "MASTER_ADDR": "127.0.0.1"}
         assert {k: environment[k] for k in expected} == {k: str(v) for k, v in expected.items()}
         assert environment["FROM_FILE"] == "a $b"
-        assert 1 <= int(environment["OMP_NUM_THREADS"]) <= max(1, os.cpu_count() // 3)
+        assert environment["OMP_NUM_THREADS"] == "2"
 
 
 def test_the_culprit_is_named_though_its_peer_exits_first(script, launches):
@@ -78,7 +78,7 @@ def test_two_jobs_at_once_have_ports_of_their_own_and_leave_nothing(script, laun
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs core affinity")
-def test_a_module_with_bound_cores_and_log_files(script, launches):
+def test_a_module_with_bound_cores_and_log_files(script, launches, without_torch):
     cores = sorted(os.sched_getaffinity(0))[:2]
     script("""
         print(sys.argv[1:], sorted(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"])

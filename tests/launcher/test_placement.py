@@ -99,6 +99,13 @@ def test_slots_are_selected_in_hostfile_order(flags, expected):
     assert Job.from_json(job.to_json()) == job
 
 
+@pytest.mark.parametrize(
+    ("flags", "ranks"), [("", 1), ("--num_gpus 9", 9), ("--include localhost:0,11", 2)]
+)
+def test_the_cpu_takes_as_many_ranks_as_are_asked_for(flags, ranks):
+    assert job_for(flags).world_size == ranks
+
+
 def test_ranks_are_numbered_across_uneven_nodes():
     job = job_for("-H hosts --master_addr a")
     names = ("RANK", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "OMP_NUM_THREADS")

@@ -70,6 +70,7 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
         ("the launcher is killed", ""),
     ],
 )
+@pytest.mark.usefixtures("without_torch")
 def test_a_fault_ends_both_nodes(script, launches, sshd, two_nodes, fault, expected):
     launch = launches.start(*sshd, *two_nodes, script(WAITING))
     processes = launches.families([0, 1])
@@ -88,8 +89,9 @@ def test_a_fault_ends_both_nodes(script, launches, sshd, two_nodes, fault, expec
     wait_until(lambda: not any(map(is_alive, processes)))
 
 
+@pytest.mark.usefixtures("without_torch")
 def test_a_silent_connection_is_given_up_at_both_ends(script, launches, sshd, two_nodes):
-    launch = launches.start(*sshd, *two_nodes, "--connection_timeout", 4, script(WAITING))
+    launch = launches.start(*sshd, *two_nodes, "--connection_timeout", 3, script(WAITING))
     processes = launches.families([0, 1])
     session = next(parent for parent in processes[3].parents() if parent.name().startswith("sshd"))
     session.suspend()

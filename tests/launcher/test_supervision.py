@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.running import BARE_LAUNCHER, START_FAMILY, is_alive, published, wait_until
+from tests.launcher.running import LAUNCHER, START_FAMILY, is_alive, published, wait_until
 
+pytestmark = pytest.mark.usefixtures("without_torch")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can adopt a daemon")
 
 # For a script: wait until the rank that published "gone" has exited and been collected.
@@ -34,7 +35,7 @@ def test_a_failure_ends_every_rank_and_what_it_started(script, launches):
         await_file("fail" if rank == 1 else "never")
         raise KeyError("input_ids")
     """)
-    launch = launches.start_bare(2, name, grace_period=0.2)
+    launch = launches.start("--num_gpus", 2, "--grace_period", 0.2, name)
     families = launches.families([0, 1])
     Path("fail").touch()
     assert launch.wait() == 1
@@ -55,14 +56,14 @@ def test_a_failure_ends_every_rank_and_what_it_started(script, launches):
     ],
 )
 def test_the_summary_says_how_the_rank_ended(script, launches, ending, status, expected):
-    launch = launches.start_bare(2, script(f"rank or time.sleep(600)\n{ending}"))
+    launch = launches.start("--num_gpus", 2, script(f"rank or time.sleep(600)\n{ending}"))
     assert launch.wait() == status
     assert f"First failure: rank 1 on localhost, {expected}" in launch.last_line
 
 
 def test_a_syntax_error_is_reported(launches):
     Path("train.py").write_text("def (")
-    launch = launches.start_bare(1, "train.py")
+    launch = launches.start("train.py")
     assert launch.wait() == 1
     assert "SyntaxError" in launch.last_line
 
@@ -98,7 +99,9 @@ def test_the_cause_is_reported_and_not_its_effect(script, launches, culprit, pee
         publish("ready")
         {culprit}
     """)
-    launch = launches.start_bare(2, name, grace_period=0.5 if "not" in expected else 60)
+    launch = launches.start(
+        "--num_gpus", 2, "--grace_period", 0.5 if "not" in expected else 60, name
+    )
     assert launch.wait() == 1
     assert f"rank 1 on localhost, {expected}: ZeroDivisionError" in launch.last_line
 
@@ -116,7 +119,7 @@ def test_a_logged_traceback_is_no_failure(script, launches):
         await_file("logged")
         raise ValueError("fatal")
     """)
-    launch = launches.start_bare(2, name, grace_period=0.5)
+    launch = launches.start("--num_gpus", 2, "--grace_period", 0.5, name)
     assert launch.wait() == 1
     assert launch.last_line.endswith("rank 1 on localhost, with exit code 1: ValueError: fatal")
 
@@ -129,7 +132,7 @@ def test_a_rank_that_left_early_is_pointed_out(script, launches):
             raise RuntimeError("Connection closed by peer")
         publish("gone", os.getpid())
     """)
-    launch = launches.start_bare(2, name)
+    launch = launches.start("--num_gpus", 2, name)
     assert launch.wait() == 1
     assert "rank 1 on localhost, which had exited with code 0" in launch.last_line
 
@@ -145,7 +148,9 @@ def test_ranks_get_the_signal_and_time_to_save(script, launches, number):
         publish(f"ready{{rank}}")
         await_file("never")
     """)
-    launch = launches.start_bare(2, name, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    launch = launches.start(
+        "--num_gpus", 2, name, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
+    )
     published("ready0"), published("ready1")
     launch.process.send_signal(number)
     assert launch.wait() == 128 + number
@@ -155,7 +160,7 @@ def test_ranks_get_the_signal_and_time_to_save(script, launches, number):
 
 def test_a_slow_reader_gets_all_the_output(script, launches):
     name = script("sys.stderr.write('x' * 100_000)")
-    launch = launches.start_bare(1, name, stderr=subprocess.PIPE)
+    launch = launches.start("--quiet", name, stderr=subprocess.PIPE)
     time.sleep(0.8)
     with launch.process.stderr as output:
         assert output.read() == b"x" * 100_000
@@ -164,7 +169,7 @@ def test_a_slow_reader_gets_all_the_output(script, launches):
 
 def test_nohup_is_respected(script, launches):
     name = script("publish('ready'); await_file('finish')")
-    launch = launches.start(1, 60, name, launcher=["nohup", *BARE_LAUNCHER])
+    launch = launches.start(name, launcher=["nohup", *LAUNCHER])
     published("ready")
     launch.process.send_signal(signal.SIGHUP)
     time.sleep(0.2)
@@ -175,7 +180,7 @@ def test_nohup_is_respected(script, launches):
 @linux_only
 @pytest.mark.parametrize("victim", ["process group", "supervisor"])
 def test_nothing_survives_a_kill(script, launches, victim):
-    launch = launches.start_bare(2, script(f"{START_FAMILY}\n        time.sleep(600)"))
+    launch = launches.start("--num_gpus", 2, script(f"{START_FAMILY}\n        time.sleep(600)"))
     families = launches.families([0, 1])
     [supervisor] = launch.process.children()
     if victim == "supervisor":
@@ -223,7 +228,7 @@ def test_progress_bars_and_pdb_work_on_a_terminal(script, launches, terminal):
         breakpoint()
         pass
     """)
-    launch = launches.start_bare(1, name, **terminal.as_launch_options())
+    launch = launches.start(name, **terminal.as_launch_options())
     terminal.expect(b"\r50% of 119 columns")
     terminal.expect(b"(Pdb) ")
     os.write(terminal.ours, b"p 6 * 7000\n")
@@ -241,7 +246,7 @@ def test_ctrl_c_interrupts_each_rank_once(script, launches, terminal):
             time.sleep(0.3)
             publish(f"saved{rank}")
     """)
-    launch = launches.start_bare(2, name, **terminal.as_launch_options())
+    launch = launches.start("--num_gpus", 2, name, **terminal.as_launch_options())
     published("ready0"), published("ready1")
     os.write(terminal.ours, b"\x03")
     terminal.expect(b"stopped by SIGINT")

@@ -58,8 +58,9 @@ class RemoteChild(Child):
             return self._outcomes[0]
         # With no report, the last line is most likely the complaint of ssh or of the shell.
         summary = f"First failure: {self.name} ended without a report from its ranks."
-        if output := last_words(self.relay.tail.decode(errors="replace"), from_traceback=False):
-            summary += f" Its last line: {output.splitlines()[-1]}"
+        output = last_words(self.relay.tail.decode(errors="replace"), from_traceback=False)
+        if lines := [line for line in output.splitlines() if line.strip("- ")]:
+            summary += f" Its last line: {lines[-1]}"
         own = super().failure() or Failure(Blame.OWN, summary)
         blame = Blame.SUSPECT if self.stopped else Blame.OWN
         return dataclasses.replace(own, blame=blame, summary=summary)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import socket
 import sys
 import time
@@ -94,8 +95,10 @@ def _local_slots(options: argparse.Namespace, machine: Machine) -> list[int]:
     if machine.device_variables:
         raise ConfigError(f"No device is visible. Check {machine.device_variables[0]}.")
     # The CPU takes as many ranks as are asked for.
-    names_slots = ":" in (options.include or "")
-    return list(range(options.num_gpus or (max(8, machine.usable_cores) if names_slots else 1)))
+    included = [
+        int(number) + 1 for number in re.findall(r"[:,]\s*(\d{1,3})", options.include or "")
+    ]
+    return list(range(options.num_gpus or max(included, default=1)))
 
 
 def _first_address(nodes: list[Node], options: argparse.Namespace) -> str:

@@ -32,7 +32,8 @@ class Stream(Protocol):
 
 
 # Inside the class these two names are methods.
-_Stream, _Event = Stream, Event
+_Stream = Stream
+_Event = Event
 
 
 class Accelerator(ABC):

@@ -36,7 +36,9 @@ class Contender:
 
     def __init__(self, device: torch.device, elements: int, tensors: int) -> None:
         generator = torch.Generator(device).manual_seed(0)
-        masters, grads = torch.rand(2, elements, generator=generator, device=device)
+        masters, grads = (
+            torch.rand(elements, generator=generator, device=device) for _ in range(2)
+        )
         # Away from zero, where rounding in the clip factor would show through Adam's epsilon.
         self.grads = grads.add_(1).tensor_split(tensors)
         self.masters = masters.tensor_split(tensors)
@@ -50,7 +52,7 @@ class Zerocore(Contender):
     def __init__(self, device: torch.device, elements: int, tensors: int) -> None:
         super().__init__(device, elements, tensors)
         self.ops = ops_for(device)
-        moments = (part.tensor_split(tensors) for part in torch.zeros(2, elements, device=device))
+        moments = (torch.zeros(elements, device=device).tensor_split(tensors) for _ in range(2))
         self.state = list(zip(self.masters, self.grads, *moments, self.weights, strict=True))
         self.steps = 0
 
@@ -109,7 +111,7 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
         peers.append(DeepSpeed)
     ours = Zerocore(device, elements, tensors)
     others = {peer.__name__: peer(device, elements, tensors) for peer in peers}
-    source, copy = torch.ones(2, elements, device=device)
+    source, copy = (torch.ones(elements, device=device) for _ in range(2))
 
     work: dict[str, Callable[[], Any]] = {
         "zerocore": ours.step,

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ _code = tables.DTYPES.index
 
 class HostOps:
     def __init__(self, library: ctypes.CDLL) -> None:
-        common = [c_void_p, c_int64, c_int, c_int]  # The data, its length, threads and a dtype.
+        # The data, its length, the number of threads and a dtype.
+        common: list[Any] = [c_void_p, c_int64, c_int, c_int]
         library.zerocore_sum_squares.argtypes = [*common, c_void_p]
         library.zerocore_scale.argtypes = [*common, c_float]
         library.zerocore_adam.argtypes = [*common, c_int, c_void_p]

@@ -69,7 +69,7 @@ def accumulate(total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
         return
     dtype = torch.float64 if torch.float64 in (total.dtype, parts[0].dtype) else torch.float32
     for total_piece, first, *others in _pieces(total.view(-1), *(p.reshape(-1) for p in parts)):
-        subtotal = first.to(dtype, copy=bool(others))
+        subtotal = first.to(dtype, copy=True) if others else first
         for other in others:
             subtotal += other
         if overwrite:

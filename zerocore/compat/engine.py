@@ -1,0 +1,37 @@
+"""`deepspeed.initialize`: zerocore's, plus the private names that TRL reaches for at stage 3."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from zerocore import startup
+
+
+class _ParameterOffload:
+    """Where TRL removes DeepSpeed's hooks in order to generate inside `GatheredParameters`.
+
+    zerocore's hooks leave such parameters alone, so there are none to remove or put back.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.forward_hooks: list[Any] = []
+        self.backward_hooks: list[Any] = []
+        for submodule in module.modules():
+            vars(submodule)["ds_external_parameters"] = tuple  # Callable, empty and picklable.
+        for parameter in module.parameters():
+            vars(parameter)["ds_active_sub_modules"] = set()
+
+    def _register_deepspeed_module(self, module: nn.Module) -> None:
+        pass
+
+    _register_hooks_recursively = _register_deepspeed_module  # Its name before DeepSpeed 0.16.4.
+
+
+@functools.wraps(startup.initialize)
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    engine, optimizer, *rest = startup.initialize(*args, **kwargs)
+    if optimizer is not None and engine.zero_optimization_partition_weights():
+        vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
+    return engine, optimizer, *rest

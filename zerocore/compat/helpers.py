@@ -1,0 +1,74 @@
+"""Small functions that scripts and libraries import from DeepSpeed."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from zerocore.accelerator import get_accelerator
+from zerocore.errors import ConfigError
+from zerocore.log import is_first_rank, logger
+from zerocore.zero.blocks import mark_as_block
+
+
+def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
+    """Copies that do not drag a whole bucket into the file. Tied tensors stay tied."""
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def clone(tensor: torch.Tensor) -> torch.Tensor:
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if view not in copies:
+            copies[view] = tensor.detach().to(device, copy=True)
+        return copies[view]
+
+    return tree_map_only(torch.Tensor, clone, item)
+
+
+def set_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    """Have stage 3 gather each module of these classes, or class names, as one block."""
+
+    def is_leaf(module: nn.Module) -> bool:
+        kind = type(module)
+        names = (kind.__name__, f"{kind.__module__}.{kind.__qualname__}")
+        return any(
+            leaf in names if isinstance(leaf, str) else isinstance(module, leaf)
+            for leaf in leaf_module_classes
+        )
+
+    leaves = list(filter(is_leaf, model.modules()))
+    if raise_if_not_found and not leaves:
+        raise ConfigError(f"The model has no module of {leaf_module_classes}. Check the names.")
+    for leaf in leaves:
+        mark_as_block(leaf)
+    return leaves
+
+
+def zero_wrapper_for_fp_tensor_constructor(
+    fn: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Callable[..., Any]:
+    """transformers replaces this while it loads a model. `zero.Init` wraps no constructor."""
+    return fn
+
+
+def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
+    """Log on the given ranks, where -1 stands for all. Before ranks exist, always."""
+    if not dist.is_initialized():
+        logger.log(level, message)
+    elif {-1, dist.get_rank()} & set(ranks or ()):
+        logger.log(level, "[Rank %d] %s", dist.get_rank(), message)
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """With `force`, log the first rank's memory, and its peak since the last call."""
+    if force and is_first_rank():
+        device = get_accelerator()
+        sizes = device.memory_allocated(), device.max_memory_allocated(), device.memory_reserved()
+        text = "%s: %.2f GiB allocated, %.2f at the peak, %.2f reserved"
+        logger.info(text, message, *(size / 2**30 for size in sizes))
+        device.reset_peak_memory_stats()

@@ -1,0 +1,30 @@
+"""Features that zerocore lacks, but that scripts import whether or not they use them."""
+
+from typing import Any, ClassVar
+
+from zerocore.errors import UnsupportedError
+
+
+class _Refused:
+    """Can be imported, subclassed and tested for, but not made."""
+
+    feature: ClassVar[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(
+            f"In this job `deepspeed` is zerocore, which does not support {cls.feature}. Use ZeRO "
+            "stage 3, or launch with --no_deepspeed_alias to get an installed DeepSpeed."
+        )
+
+
+def _refused(name: str, feature: str) -> type:
+    return type(name, (_Refused,), {"feature": feature})
+
+
+InferenceEngine = _refused("InferenceEngine", "the inference engine")
+LayerSpec = _refused("LayerSpec", "pipeline modules")
+MoE = _refused("MoE", "DeepSpeed's MoE layers")
+PipelineEngine = _refused("PipelineEngine", "pipeline modules")
+PipelineModule = _refused("PipelineModule", "pipeline modules")
+TensorParallel = _refused("TensorParallel", "automatic tensor parallelism")
+TiedLayerSpec = _refused("TiedLayerSpec", "pipeline modules")

@@ -1,0 +1,5 @@
+"""zerocore, under DeepSpeed's name."""
+
+from zerocore.compat.importer import serve
+
+serve()

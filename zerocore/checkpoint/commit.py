@@ -1,0 +1,153 @@
+"""The order of a save, which leaves the old checkpoint or the new one whenever it stops.
+
+Every rank writes its own files. One rank on each disk, its *keeper*, does everything else; see
+Note [Generations]. No keeper publishes until all files and drafts are on all disks, and none
+deletes until all have published.
+"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from zerocore.checkpoint import folder
+from zerocore.checkpoint.manifest import MANIFEST, Manifest
+from zerocore.checkpoint.team import Team
+from zerocore.checkpoint.writer import Contents, Slice, join, write_slices
+from zerocore.errors import CheckpointError
+from zerocore.log import logger
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a save goes, and from what shape of job."""
+
+    root: Path
+    tag: str
+    save_latest: bool = True
+    keep_last: int | None = None
+    neighbours: tuple[int, ...] = (0,)  # The ranks that write to this rank's disk.
+    data_parallel_size: int = 1
+    model_parallel_size: int = 1
+
+    @property
+    def folder(self) -> Path:
+        """The tag's folder."""
+        return folder.tag_folder(self.root, self.tag)
+
+
+def commit(team: Team, destination: Destination, slices: Iterable[Slice]) -> None:
+    """Write and publish a checkpoint. If this raises, it does on all ranks."""
+    keeper = _Keeper(destination, team.rank)
+    surveys = team.share(keeper.survey).values()
+    generation = destination.folder / max(name for name, _ in surveys)
+    published = {name: tag for _, found in surveys for name, tag in found.items()}
+
+    team.run(lambda: keeper.clean({*published, generation.name}))
+    with ExitStack() as lock:
+        try:
+            team.run(lambda: keeper.begin(generation, lock))
+            parts = team.share(lambda: write_slices(generation, team.rank, slices))
+            team.run(lambda: keeper.draft(generation, parts))
+            team.run(keeper.publish)
+        except CheckpointError:
+            with suppress(CheckpointError):  # Then the new generation may be in use, and stays.
+                team.run(keeper.withdraw)
+                team.run(lambda: keeper.discard(generation))
+            raise
+    others = {name for name, tag in published.items() if tag != destination.folder.name}
+    team.run(lambda: keeper.clean(others, destination.keep_last))
+
+
+class _Keeper:
+    """The stages that one rank runs for its disk. On the other ranks they do nothing."""
+
+    def __init__(self, destination: Destination, rank: int) -> None:
+        self._destination = destination
+        self._parent = destination.folder.parent
+        self._rank = rank
+        self._is_on_duty = rank == destination.neighbours[0]
+        self._drafts: dict[Path, Path] = {}  # By the file that each is to replace.
+        self._undo: dict[Path, Path] = {}  # Copies of those files as they were.
+        self._touched: list[Path] = []
+
+    def survey(self) -> tuple[str, dict[str, str]]:
+        """A name for the new generation, and the tag of each published one."""
+        if not self._is_on_duty:
+            return "", {}
+        found = folder.generations(self._parent)
+        serial = folder.serial_of(found[-1]) + 1 if found else 1
+        published = {path.name: path.parent.name for path in found if folder.is_published(path)}
+        return f"generation-{serial:08}-{secrets.token_hex(4)}", published
+
+    def begin(self, generation: Path, lock: ExitStack) -> None:
+        if self._is_on_duty:
+            lock.enter_context(folder.writing(generation))
+
+    def draft(self, generation: Path, parts: dict[int, Contents]) -> None:
+        """Write all that publishing and withdrawing need, so that neither needs free space."""
+        if not self._is_on_duty:
+            return
+        destination, whole = self._destination, join(parts.values())
+        for rank in destination.neighbours:
+            if lost := [name for name in parts[rank].files if not (generation / name).exists()]:
+                raise CheckpointError(
+                    f"Rank {rank} wrote {lost[0]}, but it is not in {generation}. Save to one "
+                    "folder that all ranks share, or set checkpoint.use_node_local_storage."
+                )
+        manifest = Manifest(
+            generation=generation.name,
+            data_parallel_size=destination.data_parallel_size,
+            model_parallel_size=destination.model_parallel_size,
+            files=whole.files,
+            records=list(whole.records.values()),
+        ).encode()
+        if len(destination.neighbours) < len(parts):  # A kill may leave only some disks published.
+            _write(generation / MANIFEST, manifest)
+
+        files = {destination.folder / MANIFEST: manifest}
+        if destination.save_latest:
+            files[destination.root / folder.LATEST] = destination.tag.encode()
+        for path, content in files.items():
+            stem = f"{path.name}.rank{self._rank}"
+            self._drafts[path] = _write(generation / f"{stem}.new", content)
+            if path.exists():
+                self._undo[path] = _write(generation / f"{stem}.old", path.read_bytes())
+        folder.sync_folder(generation)
+
+    def publish(self) -> None:
+        for path, draft in self._drafts.items():
+            self._touched.append(path)
+            folder.replace(draft, path)
+
+    def withdraw(self) -> None:
+        for path in reversed(self._touched):
+            if path in self._undo:
+                folder.replace(self._undo.pop(path), path)
+            else:
+                path.unlink(missing_ok=True)
+                folder.sync_folder(path.parent)
+
+    def discard(self, generation: Path) -> None:
+        if self._is_on_duty:
+            folder.discard(generation)
+
+    def clean(self, keep: set[str], keep_last: int | None = None) -> None:
+        """Delete garbage and old tags. What cannot be deleted does not fail the save."""
+        if not self._is_on_duty:
+            return
+        try:
+            for copy in self._undo.values():
+                copy.unlink()
+            folder.sweep(self._parent, keep)
+            if keep_last is not None:
+                folder.prune(self._parent, keep_last, folder.find_tag(self._destination.root, None))
+        except (OSError, CheckpointError) as error:
+            logger.warning("Old files remain in %s: %s", self._parent, error)
+
+
+def _write(path: Path, content: bytes) -> Path:
+    with folder.durable_file(path) as file:
+        file.write(content)
+    return path

@@ -1,0 +1,149 @@
+"""Finding the records that belong to this rank's parameters, buffers and objects."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from zerocore.checkpoint.capture import owners_of
+from zerocore.checkpoint.manifest import Kind, Record
+from zerocore.checkpoint.reader import Reader
+from zerocore.checkpoint.training_state import module_state, place_in_job
+from zerocore.errors import CheckpointError
+from zerocore.log import is_first_rank, logger
+from zerocore.zero.model import ShardedModel
+from zerocore.zero.registry import Entry
+
+_MOST_NAMES = 5
+
+
+class Matching:
+    """The checkpoint as one rank sees it."""
+
+    def __init__(self, reader: Reader, model: ShardedModel) -> None:
+        manifest, self._where, self._model = reader.manifest, reader.path.parent, model
+        parts = len(model.topology.model_parallel.ranks)
+        if manifest.model_parallel_size != parts:
+            raise CheckpointError(
+                f"{self._where} was saved on {manifest.model_parallel_size} model-parallel ranks, "
+                f"and this job has {parts}. Only the data-parallel size can change."
+            )
+        self._saved_size = manifest.data_parallel_size
+        self.is_same_size = self._saved_size == len(model.coordinator.ranks)
+        part, index = place_in_job(model.topology)
+        index = index if self.is_same_size else 0
+        self.records = [
+            record
+            for record in manifest.records
+            if record.part == part and (record.owners is None or index in record.owners)
+        ]
+        self._by_name = {
+            (record.kind, name): record
+            for record in self.records
+            for name in (record.name, *record.aliases)
+        }
+        self.parameters: dict[Entry, Record] = {}
+        self.buffers: dict[str, Record] = {}
+
+    def find(self, kind: Kind, *names: str) -> Record | None:
+        """The record of the first of `names` that has one."""
+        return next((self._by_name[kind, n] for n in names if (kind, n) in self._by_name), None)
+
+    def match_model(self, strict: bool) -> None:
+        """Fill `parameters` and `buffers`, or raise if the checkpoint is of another model."""
+        missing, untrained = [], []
+        for entry in self._model.entries:
+            record = self.find("parameter", entry.name, *entry.aliases)
+            if record is None:
+                (missing if entry.is_trained else untrained).append(entry.name)
+            elif not self._has_same_owners(entry, record):
+                if strict:
+                    raise self._misplaced(entry, record)
+                missing.append(entry.name)
+            else:
+                self._check_shape(record, entry.shape)
+                self.parameters[entry] = record
+        for name, value in module_state(self._model).items():
+            if (record := self.find("buffer", name)) is None:
+                missing.append(name)
+            else:
+                self._check_shape(record, value.shape if torch.is_tensor(value) else None)
+                self.buffers[name] = record
+
+        used = {record.key for record in (*self.parameters.values(), *self.buffers.values())}
+        unused = [
+            record.name
+            for record in self.records
+            if record.kind in ("parameter", "buffer") and record.in_model and record.key not in used
+        ]
+        if strict and (missing or untrained or unused):
+            raise CheckpointError(
+                f"{self._differences(missing + untrained, unused)} Pass load_module_strict=False "
+                "to load what matches, as after a save with exclude_frozen_parameters."
+            )
+        if unused and not used:
+            raise CheckpointError(
+                f"{self._differences(missing + untrained, unused)} No name matches."
+            )
+        if (missing or unused) and is_first_rank():
+            logger.warning(self._differences(missing, unused))
+
+    def match_alike(self) -> None:
+        """Fill `parameters` with those that agree in name, shape and owners, and accept the rest."""
+        for entry in self._model.entries:
+            record = self.find("parameter", entry.name, *entry.aliases)
+            if record and record.shape == entry.shape and self._has_same_owners(entry, record):
+                self.parameters[entry] = record
+
+    def match_groups(self, groups: Sequence[Any], saved: Sequence[Any]) -> dict[int, int]:
+        """For each parameter group, the saved group that its parameters were in."""
+        sources: dict[int, Record] = {}
+        for entry, record in self.parameters.items():
+            if entry.group_index is not None and record.group is not None:
+                first = sources.setdefault(entry.group_index, record)
+                if first.group != record.group:
+                    raise CheckpointError(
+                        f"{first.name} and {record.name} share a parameter group, but had "
+                        f"different ones in {self._where}. Group them as they were, or pass "
+                        "load_optimizer_states=False."
+                    )
+        by_position = {i: i for i in range(len(groups)) if len(groups) == len(saved)}
+        return by_position | {index: record.group or 0 for index, record in sources.items()}
+
+    def _has_same_owners(self, entry: Entry, record: Record) -> bool:
+        owners = owners_of(entry, self._model)
+        return owners == record.owners and (owners is None or self.is_same_size)
+
+    def _misplaced(self, entry: Entry, record: Record) -> CheckpointError:
+        was = _placement(record.owners, self._saved_size)
+        now = _placement(owners_of(entry, self._model), len(self._model.coordinator.ranks))
+        return CheckpointError(
+            f"{entry.name} was {was} in {self._where}, and is now {now}. Local parameters cannot "
+            "be resharded. Use the same ranks and marks, or pass load_module_strict=False to "
+            "leave them out."
+        )
+
+    def _check_shape(self, record: Record, shape: torch.Size | None) -> None:
+        if record.shape is not None and shape is not None and record.shape != shape:
+            raise CheckpointError(
+                f"{record.name} has shape {list(record.shape)} in {self._where}, and "
+                f"{list(shape)} in the model. Build the model as it was saved."
+            )
+
+    def _differences(self, missing: list[str], unused: list[str]) -> str:
+        sentences = [f"{self._where} does not fit the model."]
+        if missing:
+            sentences.append(f"The checkpoint lacks {some_of(missing)}.")
+        if unused:
+            sentences.append(f"The model lacks {some_of(unused)}.")
+        return " ".join(sentences)
+
+
+def some_of(names: Collection[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = len(names) - _MOST_NAMES
+    return ", ".join(list(names)[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _placement(owners: tuple[int, ...] | None, size: int) -> str:
+    return "shared by all ranks" if owners is None else f"local to ranks {list(owners)} of {size}"

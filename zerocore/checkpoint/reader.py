@@ -1,0 +1,130 @@
+"""Reading any range of a checkpoint. No byte is handed out before its checksum has matched."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerocore.checkpoint import objects
+from zerocore.checkpoint.folder import deepspeed_files
+from zerocore.checkpoint.manifest import MANIFEST, Chunk, Record, checksum, damaged, read_manifest
+from zerocore.checkpoint.tensors import DTYPES, as_bytes
+from zerocore.errors import CheckpointError
+
+_HOST = torch.device("cpu")
+_ALL = slice(None)
+
+
+class Reader:
+    """One generation of a tag: the published one, unless `generation` names another."""
+
+    def __init__(
+        self,
+        folder: Path,
+        generation: str | None = None,
+        device: torch.device = _HOST,
+        trust_pickles: bool = False,
+    ) -> None:
+        self.path = folder / MANIFEST
+        if not self.path.exists() and deepspeed_files(folder):
+            raise CheckpointError(
+                f"{folder} was written by DeepSpeed. Run `zerocore convert {folder} OUT` once, "
+                "and use OUT in its place."
+            )
+        if generation is not None and (folder / generation / MANIFEST).exists():
+            self.manifest = read_manifest(folder / generation / MANIFEST)
+        else:
+            self.manifest = read_manifest(self.path)
+        if generation not in (None, self.manifest.generation):
+            raise CheckpointError(
+                f"{self.path} is of another save than the first rank's. Give all ranks the "
+                "same checkpoint."
+            )
+        self._data = folder / self.manifest.generation
+        self._device = device
+        self._trust_pickles = trust_pickles
+        self._present: dict[str, bool] = {}
+
+    def dtype(self, record: Record, array: str = "value") -> torch.dtype:
+        """The dtype in which an array is stored."""
+        name = record.arrays[array].dtype
+        return torch.uint8 if name in objects.ENCODINGS else DTYPES[name]
+
+    def runs(
+        self, record: Record, array: str = "value", elements: slice = _ALL
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """A range of an array in short runs, each with its position in the range."""
+        stored, first = record.arrays[array], elements.start or 0
+        last = stored.numel if elements.stop is None else elements.stop
+        for chunk, start, stop in stored.cover(first, last, self._is_present):
+            if chunk is not None:
+                values = self._read_chunk(chunk, record, array)
+                yield start - first, values[start - chunk.start : stop - chunk.start]
+            elif holders := [c.file for c, _, _ in stored.cover(start, stop) if c is not None]:
+                raise CheckpointError(
+                    f"{self._data / holders[0]} is missing. It has elements {start} to {stop} of "
+                    f"{record.name} ({array}). If each node saved to its own disk, copy the "
+                    "nodes' folders into one."
+                )
+            elif array != "master":  # Which is there only where it differs from the value.
+                raise damaged(self.path, f"it lacks elements {start} to {stop} of {record.name}")
+
+    def verify(self, record: Record, array: str, elements: slice) -> None:
+        """Raise what reading the range would."""
+        for _ in self.runs(record, array, elements):
+            pass
+
+    def read_into(self, flat: torch.Tensor, record: Record, array: str, elements: slice) -> None:
+        """Copy a range to a tensor of its length, of any dtype and on any device."""
+        for start, values in self.runs(record, array, elements):
+            flat[start : start + len(values)] = values
+
+    def read(self, record: Record, array: str = "value", elements: slice = _ALL) -> torch.Tensor:
+        """A range of an array, on the host."""
+        length = len(range(record.arrays[array].numel)[elements])
+        flat = torch.empty(length, dtype=self.dtype(record, array), device=_HOST)
+        self.read_into(flat, record, array, elements)
+        return flat
+
+    def read_object(self, record: Record, array: str = "value") -> Any:
+        """The Python object that an array encodes."""
+        encoding, data = record.arrays[array].dtype, as_bytes(self.read(record, array))
+        name = f"{record.name} in {self.path.parent}"
+        return objects.decode(encoding, data, name, self._device, self._trust_pickles)
+
+    def read_value(self, record: Record) -> Any:
+        """A record's whole value: a tensor in its shape, or an object."""
+        if record.shape is None:
+            return self.read_object(record)
+        flat = self.read(record)
+        if DTYPES[str(record.dtype)].is_complex:
+            return torch.view_as_complex(flat.view(*record.shape, 2))
+        return flat.view(record.shape)
+
+    def _is_present(self, chunk: Chunk) -> bool:
+        if chunk.file not in self._present:
+            path = self._data / chunk.file
+            if path.exists():
+                self._check_file(path)
+            self._present[chunk.file] = path.exists()
+        return self._present[chunk.file]
+
+    def _check_file(self, path: Path) -> None:
+        expected = self.manifest.files[path.name]
+        with open(path, "rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) != expected.size:
+                raise damaged(path, f"it has {size} bytes, but was written with {expected.size}")
+            if checksum(file.read(expected.header_size)) != expected.header_checksum:
+                raise damaged(path, "the checksum of its header does not match")
+
+    def _read_chunk(self, chunk: Chunk, record: Record, array: str) -> torch.Tensor:
+        path, dtype = self._data / chunk.file, self.dtype(record, array)
+        values = torch.empty(chunk.stop - chunk.start, dtype=dtype, device=_HOST)
+        data = as_bytes(values)
+        with open(path, "rb") as file:
+            file.seek(chunk.offset)
+            if file.readinto(data) != len(data) or checksum(data) != chunk.checksum:
+                raise damaged(path, f"the checksum of {record.name} ({array}) does not match")
+        return values

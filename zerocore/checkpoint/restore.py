@@ -1,0 +1,222 @@
+"""A load on one rank: first check everything that it will read, then change the engine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zerocore.checkpoint import training_state
+from zerocore.checkpoint import window as W
+from zerocore.checkpoint.capture import STATE_PREFIX, frozen_elements
+from zerocore.checkpoint.manifest import Record
+from zerocore.checkpoint.matching import Matching
+from zerocore.checkpoint.reader import Reader
+from zerocore.checkpoint.tensors import DTYPES
+from zerocore.checkpoint.training_state import TrainingState
+from zerocore.errors import CheckpointError
+from zerocore.log import is_first_rank, logger
+from zerocore.optim.interface import PieceState, ShardOptimizer
+from zerocore.zero.bucket import Piece
+
+# The settings of a parameter group that belong to its scheduler, where there is one.
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What to load beside the weights."""
+
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    progress: bool
+    custom_load_fn: Callable[..., Any] | None
+
+
+class Restoration:
+    """Making one checks the checkpoint and touches nothing. `apply` then loads it."""
+
+    def __init__(self, engine: TrainingState, reader: Reader, options: LoadOptions) -> None:
+        self._engine, self._reader, self._options = engine, reader, options
+        self._found = found = Matching(reader, engine.sharded)
+        if options.custom_load_fn is None:
+            found.match_model(options.strict)
+        else:
+            found.match_alike()
+        self._buffers = {name: reader.read_value(record) for name, record in found.buffers.items()}
+        self._progress = self._object("progress")
+        self._random = self._object("random") if options.progress and found.is_same_size else None
+        self._scheduler = self._checked_scheduler()
+        self._optimizer = self._checked_optimizer()
+        self._settings = self._group_settings()
+        self._keeps_window = self._can_keep_window()
+        counters = {name: self._progress[name] for name in training_state.COUNTERS}
+        self.client_state = {**counters, **(self._object("client_state") or {})}
+
+        self._shared = {
+            entry: reader.read_object(record, "shared")
+            for entry, record in found.parameters.items()
+            if self._optimizer and entry.is_trained and "shared" in record.arrays
+        }
+        for record, array, elements in self._ranges():
+            reader.verify(record, array, elements)
+
+    def module_state_dict(self) -> dict[str, Any]:
+        """The whole saved model, in the dtypes that it had, for `custom_load_fn`."""
+        state = {}
+        for record in self._found.records:
+            if record.kind in ("parameter", "buffer") and record.in_model:
+                value = self._reader.read_value(record)
+                value = value if record.dtype is None else value.to(DTYPES[record.dtype])
+                state.update(dict.fromkeys((record.name, *record.aliases), value))
+        return state
+
+    def apply(self) -> None:
+        """Change this rank's state. No peer may be reading weights, and a refresh must follow."""
+        engine = self._engine
+        engine.sharded.reducer.clear()
+        if (optimizer := engine.shard_optimizer) is not None:
+            optimizer.load_shared_state(self._optimizer["shared"] if self._optimizer else {})
+            for piece in engine.sharded.pieces():
+                optimizer.restore(piece, self._piece_state(piece, optimizer))
+                if self._keeps_window:
+                    self._restore_gradients(piece)
+            for index, settings in self._settings.items():
+                optimizer.source.param_groups[index].update(settings)
+        if self._options.custom_load_fn is None:
+            self._restore_frozen()
+        if self._buffers:
+            engine.module.load_state_dict(self._buffers, strict=False)
+        if self._scheduler is not None:
+            engine.lr_scheduler.load_state_dict(self._scheduler["state"])
+        if self._options.progress:
+            training_state.restore_progress(engine, self._progress, self._keeps_window)
+        else:
+            W.resume(engine.accumulation, engine.accumulation.micro_steps, position=0)
+        if self._random is not None:
+            training_state.restore_random_state(self._random)
+
+    def _object(self, name: str) -> Any:
+        record = self._found.find("object", name)
+        return record and self._reader.read_object(record)
+
+    def _checked_scheduler(self) -> dict[str, Any] | None:
+        scheduler = self._engine.lr_scheduler
+        if not self._options.scheduler or not hasattr(scheduler, "load_state_dict"):
+            return None
+        return self._checked("scheduler", type(scheduler).__name__, "load_lr_scheduler_states")
+
+    def _checked_optimizer(self) -> dict[str, Any] | None:
+        optimizer = self._engine.shard_optimizer
+        if not self._options.optimizer or optimizer is None:
+            return None
+        kind = training_state.optimizer_kind(optimizer.source)
+        return self._checked("optimizer", kind, "load_optimizer_states")
+
+    def _checked(self, name: str, kind: str, option: str) -> dict[str, Any] | None:
+        saved, where = self._object(name), self._reader.path.parent
+        if saved is None:
+            _warn(f"{where} has no {name} state, so none is loaded.")
+        elif saved["kind"] not in (None, kind):
+            raise CheckpointError(
+                f"The {name} was {saved['kind']} in {where}, and is now {kind}. Use the same "
+                f"one, or pass {option}=False."
+            )
+        return saved
+
+    def _group_settings(self) -> dict[int, dict[str, Any]]:
+        """The settings to give each parameter group. Its rates go with its scheduler."""
+        optimizer = self._engine.shard_optimizer
+        saved = self._optimizer or (self._scheduler and self._object("optimizer"))
+        if optimizer is None or not saved:
+            return {}
+        groups = optimizer.source.param_groups
+        if self._optimizer:
+            sources = self._found.match_groups(groups, saved["groups"])
+        else:
+            sources = {i: i for i in range(len(groups)) if len(groups) == len(saved["groups"])}
+        takes_rates = self._scheduler is not None or self._engine.lr_scheduler is None
+        return {
+            index: {
+                key: value
+                for key, value in saved["groups"][source].items()
+                if (takes_rates if key in _SCHEDULED else self._optimizer)
+            }
+            for index, source in sources.items()
+        }
+
+    def _can_keep_window(self) -> bool:
+        if self._optimizer is None:
+            return False
+        window, scaler = self._progress["window"], self._engine.loss_scaler
+        resumed = self._progress["loss_scaler"] if scaler.dynamic else None
+        scale = resumed["scale"] if resumed else scaler.scale
+        fits = window["terms"] == training_state.window_terms(self._engine, scale)
+        if window["is_open"] and not fits:
+            _warn(
+                f"{self._reader.path.parent} was saved in the middle of an accumulation window, "
+                "with another number of ranks, window length or loss scale. The window's "
+                "gradients are dropped, and a new window begins."
+            )
+        return fits
+
+    def _ranges(self) -> Iterator[tuple[Record, str, slice]]:
+        """All that `apply` reads."""
+        parameters = self._found.parameters
+        for piece in self._engine.sharded.pieces():
+            if record := parameters.get(piece.entry):
+                for array in record.arrays if self._optimizer else ["value"]:
+                    if array != "shared":
+                        yield record, array, piece.elements
+            if self._keeps_window and (held := self._held_gradient(piece)):
+                yield held, "value", slice(None)
+        for entry, elements, _, _ in frozen_elements(self._engine.sharded):
+            if record := parameters.get(entry):
+                yield record, "value", elements
+
+    def _piece_state(self, piece: Piece, optimizer: ShardOptimizer) -> PieceState:
+        reader, record = self._reader, self._found.parameters.get(piece.entry)
+        if record is None:
+            return PieceState(optimizer.snapshot(piece).master, {}, {})
+        master = reader.read(record, "value", piece.elements)
+        if self._options.custom_load_fn is not None:
+            # Its weights stand. Where they are the saved ones, the master regains its precision.
+            current = optimizer.snapshot(piece).master.cpu()
+            is_saved = master.to(piece.entry.flat_dtype) == current.to(piece.entry.flat_dtype)
+            master = torch.where(is_saved, master, current)
+        elif self._optimizer and "master" in record.arrays:
+            reader.read_into(master, record, "master", piece.elements)
+        elements = {
+            array.removeprefix(STATE_PREFIX): reader.read(record, array, piece.elements)
+            for array in record.arrays
+            if self._optimizer and array.startswith(STATE_PREFIX)
+        }
+        return PieceState(master, elements, self._shared.get(piece.entry, {}))
+
+    def _held_gradient(self, piece: Piece) -> Record | None:
+        record = self._found.parameters.get(piece.entry)
+        return record and self._found.find("held_gradient", record.name)
+
+    def _restore_gradients(self, piece: Piece) -> None:
+        record = self._found.parameters.get(piece.entry)
+        if record and "gradient" in record.arrays:
+            piece.bucket.mark_used(piece.index)
+            self._reader.read_into(piece.gradient, record, "gradient", piece.elements)
+        if held := self._held_gradient(piece):
+            W.hold_again(self._engine.sharded.reducer, piece, self._reader.read(held))
+
+    def _restore_frozen(self) -> None:
+        for entry, elements, flat, _ in frozen_elements(self._engine.sharded):
+            if record := self._found.parameters.get(entry):
+                self._reader.read_into(flat, record, "value", elements)
+                parameter = entry.parameter
+                if parameter.layout != torch.strided:
+                    parameter.data = entry.unflatten(flat).to_sparse(layout=parameter.layout)
+                elif not parameter.is_contiguous():  # Then `flat` may be a copy.
+                    parameter.detach().copy_(entry.unflatten(flat))
+
+
+def _warn(message: str) -> None:
+    if is_first_rank():
+        logger.warning(message)

@@ -2,7 +2,7 @@
 
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ _OPTIMIZER_STATES = 2  # Adam's moments.
 
 def bucket_class(plan: BucketPlan) -> type[Bucket]:
     """The kind of bucket that a plan calls for."""
+    if plan.offload.state and not plan.offload.gradient:
+        return ZenFlowBucket
     return OffloadedBucket if plan.offload.state or plan.offload.weights else Bucket
 
 
@@ -112,6 +114,56 @@ class OffloadedBucket(Bucket):
         if on_host:
             return get_accelerator().empty_host(numel, dtype, self.weights.plan.offload.pin_state)
         return torch.empty(numel, dtype=dtype, device=self.group.device)
+
+
+class ZenFlowBucket(OffloadedBucket):
+    """The master is on the host, but the gradient stays on the device and there is no mirror.
+
+    ZenFlow moves the parts of both that it needs, and reads the gradient during the next forward.
+    """
+
+    def _allocate(self, gradient_dtype: torch.dtype) -> None:
+        self.updated_weights = self.owned_weights
+        self.master = self.empty_master().copy_(self.owned_weights)
+        self.gradient = self._empty(gradient_dtype, on_host=False)
+        #: The narrowest dtype that is known to hold `gradient` exactly.
+        self.lossless_dtype = gradient_dtype
+        self._wait_for_reader: Callable[[], None] | None = None
+        self._edit_count = self.weights.edit_count()
+
+    def empty_master(self) -> torch.Tensor:
+        """A host buffer like `master`."""
+        return self._empty(self.weights.plan.master_dtype, on_host=True)
+
+    def lend_gradient(self, wait_for_reader: Callable[[], None]) -> None:
+        """Leave the elements of `gradient` as they are until that function has returned."""
+        self._wait_for_reader = wait_for_reader
+
+    def take_note_of_edits(self) -> bool:
+        """Whether autograd has seen an edit of the weights since the last call."""
+        before, self._edit_count = self._edit_count, self.weights.edit_count()
+        return before != self._edit_count
+
+    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+        self._reclaim_gradient()
+        is_copy = self._is_empty and len(parts) == 1
+        is_narrower = parts[0].dtype.itemsize < self.gradient.dtype.itemsize
+        self.lossless_dtype = parts[0].dtype if is_copy and is_narrower else self.gradient.dtype
+        super().add_gradient(parts)
+
+    def mark_used(self, index: int) -> None:
+        self._reclaim_gradient()
+        self.lossless_dtype = self.gradient.dtype
+        super().mark_used(index)
+
+    def settle(self) -> None:
+        self._reclaim_gradient()
+        super().settle()
+
+    def _reclaim_gradient(self) -> None:
+        if self._wait_for_reader is not None:
+            self._wait_for_reader()
+            self._wait_for_reader = None
 
 
 def host_bytes(plans: Sequence[BucketPlan]) -> int:

@@ -1,0 +1,198 @@
+"""The unselected elements of one bucket, which the host updates once per window."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.accelerator.interface import Event
+from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
+from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.optim.zenflow.device_side import DeviceSide
+from zerocore.optim.zenflow.ferry import Ferry
+from zerocore.optim.zenflow.selection import Selection
+from zerocore.optim.zenflow.worker import Job, Worker
+from zerocore.zero.offload import ZenFlowBucket
+
+
+@dataclass
+class HostBuffers:
+    """Each is as long as the bucket's owned range. Without overlap some are the same tensor."""
+
+    master: torch.Tensor  # What the weights were last made from.
+    result: torch.Tensor  # What the update writes: the master to come.
+    exp_avg: torch.Tensor
+    exp_avg_sq: torch.Tensor
+    window_sum: torch.Tensor
+    closed_sum: torch.Tensor  # What the update reads. It leaves zeros.
+    rounded: torch.Tensor | None  # `result` in 16 bits, if the weights are.
+
+    @classmethod
+    def allocate(cls, bucket: ZenFlowBucket, overlap: bool) -> "HostBuffers":
+        """Buffers around the bucket's master, with zeros for the moments and sums."""
+        master, plan = bucket.master, bucket.weights.plan
+        exp_avg, exp_avg_sq, window_sum = (torch.zeros_like(master) for _ in range(3))
+        result, closed_sum, rounded = master, window_sum, None
+        if overlap:
+            result, closed_sum = bucket.empty_master().copy_(master), torch.zeros_like(master)
+        if plan.dtype != master.dtype:
+            rounded = get_accelerator().empty_host(len(master), plan.dtype, plan.offload.pin_state)
+        return cls(master, result, exp_avg, exp_avg_sq, window_sum, closed_sum, rounded)
+
+    @property
+    def adam_state(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """What goes along with an element that changes sides."""
+        return self.master, self.exp_avg, self.exp_avg_sq
+
+
+class HostSide:
+    """Works on the front of each of the buffers, where the unselected elements lie packed."""
+
+    def __init__(
+        self,
+        bucket: ZenFlowBucket,
+        selections: Sequence[Selection],
+        buffers: HostBuffers,
+        worker: Worker,
+        ferry: Ferry,
+        has_result: bool,
+    ) -> None:
+        """Packs `buffers`, which must be in the bucket's order."""
+        self._bucket, self._selections, self._buffers = bucket, selections, buffers
+        self._worker, self._ferry = worker, ferry
+        self.columns = ColumnMap([each.strip(False) for each in selections], len(buffers.master))
+        self._packed = slice(self.columns.length)
+        for buffer in {*buffers.adam_state, buffers.result, buffers.window_sum}:
+            buffer[self._packed] = ferry.gather(buffer, self.columns, on_host=True)
+        buffers.window_sum[self.columns.length :] = 0
+        self.has_result = has_result
+        self._fetching: Job | None = None
+        self._updating: Job | None = None
+        self._uploaded: Event | None = None
+        # Of the weights as the master would make them, and as the result would.
+        self._checksum = _checksum(buffers.master[self._packed].to(bucket.weights.plan.dtype))
+        self._result_checksum = self._seal() if has_result else self._checksum
+
+    def add_gradient(self, multiplier: float) -> None:
+        """Start adding the step's gradient to the window's."""
+        bucket, spans = self._bucket, []
+        for selection, span in zip(self._selections, self.columns.spans, strict=True):
+            if selection.piece.is_used and selection.has_rest:
+                selection.in_window = True
+                spans.append(span)
+        if not spans or not self.columns.length:
+            return
+        if all(piece.is_used for piece in bucket.pieces):
+            spans = [self._packed]
+        gradient, dtype, total = bucket.gradient, bucket.lossless_dtype, self._buffers.window_sum
+        ready = self._ferry.prepare(self.columns.length, gradient.dtype, dtype)
+
+        def add() -> None:
+            arrival = self._ferry.fetch(gradient, self.columns, dtype, ready)
+            for span in spans:
+                total[span].add_(arrival[span], alpha=multiplier)
+
+        self._fetching = job = self._worker.add_up(add)
+        bucket.lend_gradient(lambda: self._worker.wait([job]))
+
+    def start_update(self, settings: Sequence[AdamSettings], window_length: int) -> None:
+        """Close the window. The last result must have been installed."""
+        buffers, packed = self._buffers, self._packed
+        fetching, uploaded = self._fetching, self._uploaded
+        buffers.window_sum, buffers.closed_sum = buffers.closed_sum, buffers.window_sum
+        state = (buffers.result, buffers.closed_sum, buffers.exp_avg, buffers.exp_avg_sq)
+        by_group: dict[int, list[AdamSegment]] = {}
+        for selection, span in zip(self._selections, self.columns.spans, strict=True):
+            if selection.in_window:
+                selection.host_step += 1
+                result, total, exp_avg, exp_avg_sq = (buffer[span] for buffer in state)
+                by_group.setdefault(selection.piece.entry.group_index or 0, []).append(
+                    AdamSegment(result, total, exp_avg, exp_avg_sq, None, selection.host_step)
+                )
+            selection.open_window()
+
+        def update() -> None:
+            if fetching is not None:
+                fetching.result()
+            if uploaded is not None:
+                uploaded.synchronize()
+            buffers.result[packed].copy_(buffers.master[packed])
+            for index, segments in by_group.items():
+                ops_for(buffers.result.device).adam(segments, settings[index], 1 / window_length)
+            buffers.closed_sum[packed].zero_()
+            self._result_checksum = self._seal()
+
+        if by_group:
+            self.has_result, self._updating = True, self._worker.update(update)
+
+    def wait(self) -> None:
+        """Block until neither the worker nor an upload uses the buffers."""
+        self._worker.wait([self._fetching, self._updating])
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
+
+    def checksum_now(self) -> torch.Tensor:
+        """Start summing the unselected weights, for `adopt_edits`."""
+        on_host = self._bucket.weights.plan.offload.weights
+        return _checksum(self._ferry.gather(self._bucket.owned_weights, self.columns, on_host))
+
+    def adopt_edits(self, checksum: torch.Tensor) -> None:
+        """Take over the script's edits to the weights. Without any, this costs no transfer."""
+        bucket, buffers, packed = self._bucket, self._buffers, self._packed
+        if not bucket.take_note_of_edits() and int(checksum) == int(self._checksum):
+            return
+        weights = bucket.owned_weights
+        if bucket.weights.plan.offload.weights:
+            current = self._ferry.gather(weights, self.columns, on_host=True)
+        else:
+            ready = self._ferry.prepare(self.columns.length, weights.dtype)
+            current = self._ferry.fetch(weights, self.columns, weights.dtype, ready)
+        adopt_edits(current, buffers.master[packed], buffers.result[packed])
+        self._checksum = checksum
+        if self.has_result:
+            self._result_checksum = self._seal()
+
+    def install(self) -> None:
+        """Write the result into the unselected weights, and nowhere else."""
+        if not self.has_result:
+            return
+        buffers, weights = self._buffers, self._bucket.owned_weights
+        source = (buffers.result if buffers.rounded is None else buffers.rounded)[self._packed]
+        if self._bucket.weights.plan.offload.weights:
+            ReferenceColumns().scatter(source, weights, self.columns)
+        else:
+            self._uploaded = self._ferry.deliver(source, weights, self.columns)
+        buffers.master, buffers.result = buffers.result, buffers.master
+        self.has_result, self._checksum = False, self._result_checksum
+
+    def unpack(self, selected: DeviceSide) -> None:
+        """Put the buffers back into the bucket's order, with the selected elements among them."""
+        buffers, packed, ops = self._buffers, self._packed, ReferenceColumns()
+        result = buffers.result[packed].clone() if self.has_result else None
+        for buffer in (*buffers.adam_state, buffers.window_sum):
+            own = buffer[packed].clone()
+            ops.scatter(own, buffer.zero_(), self.columns)
+        selected.unpack_into(buffers.adam_state)
+        buffers.result.copy_(buffers.master)
+        if result is not None:
+            ops.scatter(result, buffers.result, self.columns)
+
+    def _seal(self) -> torch.Tensor:
+        """Make the result ready to be installed, and return its checksum."""
+        result, rounded = self._buffers.result[self._packed], self._buffers.rounded
+        return _checksum(result if rounded is None else rounded[self._packed].copy_(result))
+
+
+def adopt_edits(weights: torch.Tensor, master: torch.Tensor, result: torch.Tensor) -> None:
+    """Where a weight is not its rounded master, start from it. A pending change goes on top."""
+    is_edited = weights != master.to(weights.dtype)
+    if is_edited.any():
+        torch.where(is_edited, weights + (result - master), result, out=result)
+        torch.where(is_edited, weights, master, out=master)
+
+
+def _checksum(values: torch.Tensor) -> torch.Tensor:
+    octets = values.view(torch.uint8)
+    whole_words = len(octets) // 8 * 8
+    return octets[:whole_words].view(torch.int64).sum() + octets[whole_words:].sum()

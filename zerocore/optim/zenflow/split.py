@@ -1,0 +1,146 @@
+"""One bucket's state under ZenFlow.
+
+Note [Two forms]
+----------------
+While training, the state is *packed*: each side has its own elements end to end, so that the Adam
+op and the transfers run on plain ranges. For a selection, a checkpoint or a getter it is made
+*whole*: all of it on the host, in the bucket's order, where a piece is a slice. Changing form only
+moves elements, so it never changes a number.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from zerocore.op_builder import AdamSettings
+from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.optim.interface import PieceState
+from zerocore.optim.zenflow.device_side import DeviceSide
+from zerocore.optim.zenflow.ferry import Ferry
+from zerocore.optim.zenflow.host_side import HostBuffers, HostSide, adopt_edits
+from zerocore.optim.zenflow.selection import Selection
+from zerocore.optim.zenflow.worker import Worker
+from zerocore.zero.bucket import Piece
+from zerocore.zero.offload import ZenFlowBucket
+
+PENDING = "zenflow.pending"
+_WINDOW_SUM = "zenflow.window_sum"
+
+
+class Sides(NamedTuple):
+    """A bucket's state in its packed form."""
+
+    device: DeviceSide
+    host: HostSide
+
+
+class Split:
+    """Holds the state in either form, and changes it as needed; see Note [Two forms]."""
+
+    def __init__(
+        self, bucket: ZenFlowBucket, worker: Worker, ferry: Ferry, overlap: bool, offload: bool
+    ) -> None:
+        self.bucket = bucket
+        self.selections = [Selection.of(piece, {}) for piece in bucket.pieces]
+        self.buffers = HostBuffers.allocate(bucket, overlap)
+        self.sides: Sides | None = None  # None while the state is whole.
+        self._worker, self._ferry, self._offload = worker, ferry, offload
+        self._has_result = False  # While the state is whole.
+
+    def pack(self) -> Sides:
+        """The packed form."""
+        if self.sides is None:
+            bucket, selections, buffers = self.bucket, self.selections, self.buffers
+            self.sides = Sides(
+                DeviceSide(bucket, selections, buffers.adam_state, self._offload),
+                HostSide(bucket, selections, buffers, self._worker, self._ferry, self._has_result),
+            )
+        return self.sides
+
+    def make_whole(self) -> None:
+        """Wait for the worker, and bring everything to the host."""
+        if self.sides is None:
+            return
+        (device, host), self.sides = self.sides, None
+        host.wait()
+        host.unpack(device)
+        self._has_result = host.has_result
+        self.bucket.master = self.buffers.master
+        for piece in self.bucket.pieces:
+            piece.take_views()
+
+    def select(
+        self, index: int, scores: torch.Tensor, ratio: float, settings: AdamSettings
+    ) -> None:
+        """Choose a parameter's columns anew. Those that change sides keep their true moments."""
+        self.make_whole()
+        selection = self.selections[index]
+        was_selected = selection.mask
+        selection.choose(scores, ratio)
+        steps = (selection.host_step, selection.device_step)
+        if settings.bias_correction:
+            self._rescale(selection, selection.mask & ~was_selected, *steps, settings)
+            self._rescale(selection, was_selected & ~selection.mask, *steps[::-1], settings)
+
+    def snapshot(self, piece: Piece) -> PieceState:
+        """Live views of the piece's state."""
+        self.make_whole()
+        buffers, here, selection = self.buffers, piece.in_bucket, self.selections[piece.index]
+        assert piece.weight is not None
+        adopt_edits(piece.weight.cpu(), piece.master, buffers.result[here])
+        wanted = {
+            "exp_avg": selection.has_moments,
+            "exp_avg_sq": selection.has_moments,
+            _WINDOW_SUM: selection.in_window,
+            PENDING: self._has_result,
+        }
+        elements = {key: buffer[here] for key, buffer in self._named().items() if wanted[key]}
+        return PieceState(piece.master, elements, selection.saved())
+
+    def restore(self, piece: Piece, state: PieceState) -> None:
+        """Take over a snapshot, or plain Adam's. Without overlap a pending result lands at once."""
+        self.make_whole()
+        piece.master.copy_(state.master)
+        elements = {PENDING: piece.master, **state.elements}
+        for key, buffer in self._named().items():
+            buffer[piece.in_bucket] = elements.get(key, 0)
+        piece.write_weight()
+        self.selections[piece.index] = Selection.of(piece, state.shared)
+        if PENDING in state.elements and self.buffers.result is not self.buffers.master:
+            self._has_result = True
+
+    def discard_pending(self) -> None:
+        """Forget the open window and the result that has not landed."""
+        self.make_whole()
+        self._has_result = False
+        self.buffers.result.copy_(self.buffers.master)
+        self.buffers.window_sum.zero_()
+        self.buffers.closed_sum.zero_()  # A job that failed has not.
+        for selection in self.selections:
+            selection.open_window()
+
+    def _named(self) -> dict[str, torch.Tensor]:
+        buffers = self.buffers
+        return {
+            "exp_avg": buffers.exp_avg,
+            "exp_avg_sq": buffers.exp_avg_sq,
+            _WINDOW_SUM: buffers.window_sum,
+            PENDING: buffers.result,
+        }
+
+    def _rescale(
+        self,
+        selection: Selection,
+        moving: torch.Tensor,
+        old_step: int,
+        new_step: int,
+        settings: AdamSettings,
+    ) -> None:
+        if old_step in (0, new_step):
+            return
+        _, *moments = self.buffers.adam_state
+        columns = ColumnMap([selection.strip(True)._replace(mask=moving)], len(moments[0]))
+        for moment, beta in zip(moments, (settings.beta1, settings.beta2), strict=True):
+            packed = self._ferry.gather(moment, columns, on_host=True)
+            packed *= (1 - beta**new_step) / (1 - beta**old_step)
+            ReferenceColumns().scatter(packed, moment, columns)

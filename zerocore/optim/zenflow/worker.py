@@ -1,0 +1,135 @@
+"""The host's side of the work: on threads with cores of their own, or else in line."""
+
+import os
+import socket
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+from zerocore.comm.fabric import get_fabric
+
+Job = Future[None]
+
+
+class Cores(NamedTuple):
+    """Where a thread may run, and how many threads its ops may use."""
+
+    allowed: frozenset[int]  # Empty on a system that does not bind threads.
+    threads: int
+
+    @classmethod
+    def current(cls) -> "Cores":
+        """The calling thread's."""
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        return cls(frozenset(allowed), torch.get_num_threads())
+
+    def take(self) -> None:
+        """Make them the calling thread's, and those of the threads that it starts."""
+        if self.allowed:
+            os.sched_setaffinity(0, self.allowed)
+        torch.get_num_threads()  # A thread's first call resets its count to the process's.
+        torch.set_num_threads(self.threads)
+
+
+def divide_cores(
+    cores: Cores, usable: int, place: int, ranks: int, training_share: float
+) -> tuple[Cores, Cores]:
+    """Training's and the worker's, for the rank at `place` among `ranks` with the same `cores`.
+
+    `usable` is how many of them a quota lets those ranks keep busy.
+    """
+    budget = usable // ranks
+    if budget < 2:
+        return cores, cores._replace(threads=1)
+    ordered, each = sorted(cores.allowed), len(cores.allowed) // ranks
+    own = ordered[place * each : (place + 1) * each]
+    training_threads = min(max(round(training_share * budget), 1), budget - 1)
+    cut = each * training_threads // budget
+    return (
+        Cores(frozenset(own[:cut]), min(cores.threads, training_threads)),
+        Cores(frozenset(own[cut:]), budget - training_threads),
+    )
+
+
+class Worker:
+    """Runs each job as it is given. After one has failed it runs no more."""
+
+    def __init__(self) -> None:
+        self.failure: Exception | None = None
+        self.waited_seconds = 0.0  # How long the jobs have held up training.
+
+    def add_up(self, work: Callable[[], None]) -> Job:
+        """Start a job that fetches gradients. These run in order."""
+        started, job = time.perf_counter(), Job()
+        self._run(work)
+        self.waited_seconds += time.perf_counter() - started
+        job.set_result(None)
+        return job
+
+    def update(self, work: Callable[[], None]) -> Job:
+        """Start a job that steps the optimizer. These run in order too."""
+        return self.add_up(work)
+
+    def wait(self, jobs: Iterable[Job | None]) -> None:
+        """Block until the jobs have ended, well or not."""
+        started = time.perf_counter()
+        for job in filter(None, jobs):
+            job.result()
+        self.waited_seconds += time.perf_counter() - started
+
+    def close(self) -> None:
+        """Finish the jobs that were started."""
+
+    def _run(self, work: Callable[[], None]) -> None:
+        if self.failure is None:
+            try:
+                work()
+            except Exception as error:
+                self.failure = error
+
+
+class BackgroundWorker(Worker):
+    """Two threads, since gradients must keep arriving during an update that takes several steps.
+
+    Making one is collective. It confines the calling thread to training's cores until `close`.
+    """
+
+    _open: ClassVar[weakref.WeakSet["BackgroundWorker"]] = weakref.WeakSet()
+
+    def __init__(self, training_share: float) -> None:
+        super().__init__()
+        # The workers of several engines share their cores.
+        earlier = next(iter(self._open), None)
+        self._rank_cores: Cores = earlier._rank_cores if earlier else Cores.current()
+        self._open.add(self)
+        world, accelerator = get_fabric().world, get_accelerator()
+        card = (socket.gethostname(), self._rank_cores.allowed)
+        rivals = [rank for rank, other in world.meet("initialize", card).items() if other == card]
+        self._rank_cores.take()
+        place, usable = rivals.index(world.rank), accelerator.usable_cores()
+        training, own = divide_cores(self._rank_cores, usable, place, len(rivals), training_share)
+
+        self._adding = ThreadPoolExecutor(1, "zenflow-add")
+        self._updating = ThreadPoolExecutor(1, "zenflow-update")
+        self._adding.submit(accelerator.set_device, accelerator.current_device()).result()
+        for thread in (self._adding, self._updating):
+            thread.submit(own.take).result()
+        training.take()
+
+    def add_up(self, work: Callable[[], None]) -> Job:
+        return self._adding.submit(self._run, work)
+
+    def update(self, work: Callable[[], None]) -> Job:
+        return self._updating.submit(self._run, work)
+
+    def close(self) -> None:
+        self._adding.shutdown()
+        self._updating.shutdown()
+        self._open.discard(self)
+        if not self._open:
+            self._rank_cores.take()

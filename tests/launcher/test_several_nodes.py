@@ -32,6 +32,14 @@ def two_nodes():
     return ["--hostfile", "hosts", "--master_port", free_port()]
 
 
+def kill_node(supervisor):
+    """As a power cut would: no process of the node gets to react to another's end."""
+    for process in (supervisor.parent(), supervisor):
+        process.suspend()
+    for process in (supervisor.parent(), *supervisor.children(recursive=True), supervisor):
+        process.kill()
+
+
 def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, two_nodes):
     folder = Path("it's a $folder")
     folder.mkdir()
@@ -62,6 +70,48 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
         assert f"rank {rank} is done" in launch.output
 
 
+def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(script, launches, sshd, two_nodes):
+    Path(".deepspeed_env").write_text(f"GLOO_SOCKET_IFNAME={os.environ['GLOO_SOCKET_IFNAME']}")
+    name = script("""
+        import deepspeed, torch
+
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+        config = {
+            "train_batch_size": 4,
+            "optimizer": {"type": "Adam", "params": {"lr": 0.1}},
+            "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
+            "same_host_transport": False,
+        }
+        engine, *_ = deepspeed.initialize(model=model, config=config)
+        resumed, _ = engine.load_checkpoint("saved")
+        losses = []
+        for step in range(engine.global_steps, 5):
+            torch.manual_seed(2 * step + rank)
+            loss = engine(torch.randn(2, 4)).square().mean()
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+            if step == 1:
+                engine.save_checkpoint("saved")
+        publish(f"{'resumed' if resumed else 'first'}{rank}", losses)
+        if not resumed:
+            publish(f"family{rank}", [os.getpid(), os.getppid()])
+            await_file("never")
+    """)
+    launch = launches.start(*sshd, *two_nodes, name)
+    processes = launches.families([0, 1])
+    kill_node(supervisor=processes[3])
+    assert launch.wait() != 0
+    assert "the connection to node-b ended" in launch.last_line
+    wait_until(lambda: not any(map(is_alive, processes)))
+
+    launch = launches.start(*sshd, *two_nodes, name)
+    assert launch.wait() == 0, launch.output
+    for rank in range(2):
+        assert published(f"resumed{rank}") == published(f"first{rank}")[2:]
+
+
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -74,14 +124,10 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
 def test_a_fault_ends_both_nodes(script, launches, sshd, two_nodes, fault, expected):
     launch = launches.start(*sshd, *two_nodes, script(WAITING))
     processes = launches.families([0, 1])
-    supervisor = processes[4]
     if fault == "a rank raises":
         Path("fail").touch()
     elif fault == "a node is killed":
-        for process in (supervisor.parent(), supervisor):
-            process.suspend()
-        for process in (supervisor.parent(), *supervisor.children(recursive=True), supervisor):
-            process.kill()
+        kill_node(supervisor=processes[4])
     else:
         launch.process.kill()
     assert launch.wait() != 0

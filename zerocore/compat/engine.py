@@ -3,9 +3,12 @@
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 
 from zerocore import startup
+from zerocore.zero.backward import backward_pass
+from zerocore.zero.released import ZeroParamStatus
 
 
 class _ParameterOffload:
@@ -29,9 +32,23 @@ class _ParameterOffload:
     _register_hooks_recursively = _register_deepspeed_module  # Its name before DeepSpeed 0.16.4.
 
 
+class _StatusOfSavedWeight:
+    """`ds_status` of a weight in `ctx.saved_tensors`, which TRL's fused losses read in backward.
+
+    Stage 3 saves weights through a hook, so autograd hands them back whole, but as new tensors
+    without attributes. Only their class can answer, and it does so in backward alone.
+    """
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> ZeroParamStatus:
+        if type(tensor) is torch.Tensor and backward_pass.is_running:
+            return ZeroParamStatus.AVAILABLE
+        raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")
+
+
 @functools.wraps(startup.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
     engine, optimizer, *rest = startup.initialize(*args, **kwargs)
     if optimizer is not None and engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
+        torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
     return engine, optimizer, *rest

@@ -10,6 +10,10 @@ from zerocore.log import logger
 SUBCOMMANDS = {
     "report": "show the machine, the versions and each op's implementation",
     "check": "validate a config without starting ranks",
+    "exec": "run a command in which `import deepspeed` is zerocore",
+    "plan": "predict the memory that a job needs",
+    "export": "write a checkpoint's weights as one model",
+    "convert": "turn a DeepSpeed checkpoint into zerocore's format",
 }
 
 

@@ -8,6 +8,8 @@ from zerocore.errors import ConfigError
 from zerocore.launcher.hosts import read_lines
 from zerocore.log import logger
 
+ENVIRONMENT_FILE = ".deepspeed_env"
+
 _FORWARDED_PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", "ZEROCORE_", "DS_ACCELERATOR")
 
 
@@ -21,7 +23,7 @@ def collect_exports() -> dict[str, str]:
     exports = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED_PREFIXES)}
     name = os.environ.get("DS_ENV_FILE")
     places = dict.fromkeys(
-        folder / (name or ".deepspeed_env") for folder in (Path.home(), Path.cwd())
+        folder / (name or ENVIRONMENT_FILE) for folder in (Path.home(), Path.cwd())
     )
     files = [path for path in places if os.path.isfile(path)]
     if name and not files:

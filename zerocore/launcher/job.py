@@ -19,6 +19,7 @@ class Job:
     program: list[str]
     arguments: list[str]
     pass_local_rank: bool
+    alias_deepspeed: bool  # Whether `import deepspeed` is zerocore in the ranks.
     master_addr: str
     master_port: int  # 0 stands for a free one.
     exports: dict[str, str]  # Variables to set on every node.

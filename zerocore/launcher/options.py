@@ -82,6 +82,11 @@ def _add_process_flags(group: argparse._ArgumentGroup) -> None:
     kind("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
     kind("--no_python", action="store_true", help="SCRIPT is a program to run directly")
     add("--no_local_rank", action="store_true", help="do not pass --local_rank=N to the script")
+    add(
+        "--no_deepspeed_alias",
+        action="store_true",
+        help="leave `import deepspeed` alone; by default it gives zerocore",
+    )
     add("--bind_cores_to_rank", action="store_true", help="pin each rank to cores of its own")
     add("--bind_core_list", type=_cores, metavar="CORES", help="pin to these, as in 0-7,16-23")
     add("--enable_each_rank_log", metavar="DIR", help="send each rank's output to a file in DIR")

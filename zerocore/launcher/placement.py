@@ -36,6 +36,7 @@ def plan_job(options: argparse.Namespace, exports: dict[str, str]) -> Job:
         program=program,
         arguments=options.command[1:],
         pass_local_rank=not options.no_local_rank,
+        alias_deepspeed=not options.no_deepspeed_alias,
         master_addr=options.master_addr
         or ("127.0.0.1" if alone else _first_address(nodes, options)),
         master_port=options.master_port or (0 if alone else _DEFAULT_PORT),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from zerocore.compat.alias import with_alias, without_alias
 from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine
@@ -66,6 +67,7 @@ def rank_environment(
     elif local_size > 1 and not inherited.get("OMP_NUM_THREADS"):
         # Left alone, every rank would start a thread for every core.
         settings["OMP_NUM_THREADS"] = max(1, machine.usable_cores // local_size)
+    inherited = (with_alias if job.alias_deepspeed else without_alias)(inherited)
     return {**inherited, **{name: str(value) for name, value in settings.items()}}
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from zerocore.checkpoint import window as W
 from zerocore.checkpoint.manifest import Kind, Record, checksum
 from zerocore.checkpoint.team import Team
 from zerocore.checkpoint.tensors import as_bytes, dtype_name, flatten, is_dense
@@ -110,7 +109,7 @@ class _Parts:
             yield self._share_of(whole, holders)
 
     def held_gradients(self) -> Iterator[Slice]:
-        for entry, flat in W.held_gradients(self._model.reducer):
+        for entry, flat in self._model.reducer.held_gradients():
             changes = {"kind": "held_gradient", "owners": (self._index,)}
             record = self._record(entry).model_copy(update=changes)
             yield Slice.of(record, "value", entry.numel, 0, flat)

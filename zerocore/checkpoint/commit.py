@@ -18,6 +18,13 @@ from zerocore.checkpoint.writer import Contents, Slice, join, write_slices
 from zerocore.errors import CheckpointError
 from zerocore.log import logger
 
+# Pipelines made for DeepSpeed run this file of the checkpoint's folder.
+_EXPORT_SCRIPT = b"""#!/usr/bin/env python3
+from zerocore.launcher.export import zero_to_fp32
+
+raise SystemExit(zero_to_fp32())
+"""
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -107,6 +114,8 @@ class _Keeper:
             _write(generation / MANIFEST, manifest)
 
         files = {destination.folder / MANIFEST: manifest}
+        if not (script := destination.root / "zero_to_fp32.py").exists():
+            files[script] = _EXPORT_SCRIPT
         if destination.save_latest:
             files[destination.root / folder.LATEST] = destination.tag.encode()
         for path, content in files.items():
@@ -114,6 +123,9 @@ class _Keeper:
             self._drafts[path] = _write(generation / f"{stem}.new", content)
             if path.exists():
                 self._undo[path] = _write(generation / f"{stem}.old", path.read_bytes())
+        if script in files:
+            with suppress(OSError):  # Not every file system has modes.
+                self._drafts[script].chmod(0o755)
         folder.sync_folder(generation)
 
     def publish(self) -> None:

@@ -1,6 +1,5 @@
 """The engine's checkpoint methods. All ranks call each of them."""
 
-import os
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,14 +13,13 @@ from zerocore.checkpoint.background import SaveHandle, SideChannel
 from zerocore.checkpoint.capture import capture
 from zerocore.checkpoint.commit import Destination, commit
 from zerocore.checkpoint.consolidate import consolidated_state_dict
+from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.checkpoint.team import Team
 from zerocore.checkpoint.training_state import TrainingState, place_in_job
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
 from zerocore.log import is_first_rank, logger
-
-Folder = str | os.PathLike[str]
 
 
 class CheckpointMethods(TrainingState):

@@ -19,6 +19,8 @@ from typing import BinaryIO
 from zerocore.checkpoint.manifest import GENERATION, MANIFEST, read_manifest
 from zerocore.errors import CheckpointError
 
+Folder = str | os.PathLike[str]
+
 LATEST = "latest"
 _LOCK = "saving"
 

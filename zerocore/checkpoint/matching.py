@@ -89,7 +89,7 @@ class Matching:
             logger.warning(self._differences(missing, unused))
 
     def match_alike(self) -> None:
-        """Fill `parameters` with those that agree in name, shape and owners, and accept the rest."""
+        """Fill `parameters` with those that agree in name, shape and owners."""
         for entry in self._model.entries:
             record = self.find("parameter", entry.name, *entry.aliases)
             if record and record.shape == entry.shape and self._has_same_owners(entry, record):

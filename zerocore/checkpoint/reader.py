@@ -30,8 +30,8 @@ class Reader:
         self.path = folder / MANIFEST
         if not self.path.exists() and deepspeed_files(folder):
             raise CheckpointError(
-                f"{folder} was written by DeepSpeed. Run `zerocore convert {folder} OUT` once, "
-                "and use OUT in its place."
+                f"{folder} was written by DeepSpeed. Convert it once, in place or to another "
+                f"folder: zerocore convert {folder} {folder.parent}"
             )
         if generation is not None and (folder / generation / MANIFEST).exists():
             self.manifest = read_manifest(folder / generation / MANIFEST)

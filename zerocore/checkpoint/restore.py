@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from zerocore.checkpoint import training_state
-from zerocore.checkpoint import window as W
 from zerocore.checkpoint.capture import STATE_PREFIX, frozen_elements
 from zerocore.checkpoint.manifest import Record
 from zerocore.checkpoint.matching import Matching
@@ -45,13 +44,13 @@ class Restoration:
         else:
             found.match_alike()
         self._buffers = {name: reader.read_value(record) for name, record in found.buffers.items()}
-        self._progress = self._object("progress")
+        self._progress = training_state.Progress(**self._object("progress"))
         self._random = self._object("random") if options.progress and found.is_same_size else None
         self._scheduler = self._checked_scheduler()
         self._optimizer = self._checked_optimizer()
         self._settings = self._group_settings()
         self._keeps_window = self._can_keep_window()
-        counters = {name: self._progress[name] for name in training_state.COUNTERS}
+        counters = {name: getattr(self._progress, name) for name in training_state.COUNTERS}
         self.client_state = {**counters, **(self._object("client_state") or {})}
 
         self._shared = {
@@ -93,7 +92,7 @@ class Restoration:
         if self._options.progress:
             training_state.restore_progress(engine, self._progress, self._keeps_window)
         else:
-            W.resume(engine.accumulation, engine.accumulation.micro_steps, position=0)
+            engine.accumulation.resume(engine.accumulation.micro_steps, position=0)
         if self._random is not None:
             training_state.restore_random_state(self._random)
 
@@ -149,11 +148,11 @@ class Restoration:
     def _can_keep_window(self) -> bool:
         if self._optimizer is None:
             return False
-        window, scaler = self._progress["window"], self._engine.loss_scaler
-        resumed = self._progress["loss_scaler"] if scaler.dynamic else None
+        progress, scaler = self._progress, self._engine.loss_scaler
+        resumed = progress.loss_scaler if scaler.dynamic else None
         scale = resumed["scale"] if resumed else scaler.scale
-        fits = window["terms"] == training_state.window_terms(self._engine, scale)
-        if window["is_open"] and not fits:
+        fits = progress.window_terms == training_state.window_terms(self._engine, scale)
+        if progress.has_gradients and not fits:
             _warn(
                 f"{self._reader.path.parent} was saved in the middle of an accumulation window, "
                 "with another number of ranks, window length or loss scale. The window's "
@@ -204,7 +203,7 @@ class Restoration:
             piece.bucket.mark_used(piece.index)
             self._reader.read_into(piece.gradient, record, "gradient", piece.elements)
         if held := self._held_gradient(piece):
-            W.hold_again(self._engine.sharded.reducer, piece, self._reader.read(held))
+            self._engine.sharded.reducer.hold_again(piece, self._reader.read(held))
 
     def _restore_frozen(self) -> None:
         for entry, elements, flat, _ in frozen_elements(self._engine.sharded):

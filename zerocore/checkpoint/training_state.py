@@ -1,6 +1,7 @@
 """The engine's state beside its tensors: counters, generators, and the optimizer's settings."""
 
 import random
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 
 from zerocore.accelerator import get_accelerator
-from zerocore.checkpoint import window as W
 from zerocore.checkpointing import get_cuda_rng_tracker
 from zerocore.config import Config
 from zerocore.data import DataLoader
@@ -20,6 +20,23 @@ from zerocore.zero.model import ShardedModel
 from zerocore.zero.topology import Topology
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
+
+@dataclass
+class Progress:
+    """How far a run has come."""
+
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    micro_steps: int = 0
+    consecutive_skips: int = 0
+    loss_scaler: dict[str, Any] | None = None  # Only a dynamic scale has state.
+    loader: dict[str, Any] | None = None
+    window_position: int = 0
+    window_terms: list[float] | None = None
+    has_gradients: bool = False
+    reached_boundary: bool = False
 
 
 class TrainingState:
@@ -59,7 +76,7 @@ def module_state(model: ShardedModel) -> dict[str, Any]:
 
 def collect_objects(engine: TrainingState) -> dict[str, Any]:
     """This rank's objects, by their names in the checkpoint."""
-    objects: dict[str, Any] = {"progress": _progress(engine), "random": _random_state()}
+    objects: dict[str, Any] = {"progress": asdict(_progress(engine)), "random": _random_state()}
     if (optimizer := engine.shard_optimizer) is not None:
         objects["optimizer"] = {
             "kind": optimizer_kind(optimizer.source),
@@ -85,20 +102,22 @@ def window_terms(engine: TrainingState, loss_scale: float) -> list[float]:
     return [len(engine.topology.data_parallel.ranks), engine.accumulation.steps, loss_scale]
 
 
-def restore_progress(engine: TrainingState, progress: dict[str, Any], keep_window: bool) -> None:
+def restore_progress(engine: TrainingState, progress: Progress, keep_window: bool) -> None:
     """Set the counters, the loss scale and the loader's position."""
     for name in COUNTERS:
-        setattr(engine, name, progress[name])
-    engine.skip_watch.consecutive = progress["consecutive_skips"]
-    if progress["loss_scaler"] is not None:
-        engine.loss_scaler.load_state_dict(progress["loss_scaler"])
-    if progress["loader"] is not None and engine.training_dataloader is not None:
-        engine.training_dataloader.load_state_dict(progress["loader"])
-
-    window, reducer = progress["window"], engine.sharded.reducer
-    W.resume(engine.accumulation, progress["micro_steps"], window["position"] if keep_window else 0)
+        setattr(engine, name, getattr(progress, name))
+    engine.skip_watch.consecutive = progress.consecutive_skips
+    if progress.loss_scaler is not None:
+        engine.loss_scaler.load_state_dict(progress.loss_scaler)
+    if progress.loader is not None and engine.training_dataloader is not None:
+        engine.training_dataloader.load_state_dict(progress.loader)
+    engine.accumulation.resume(progress.micro_steps, progress.window_position if keep_window else 0)
     if keep_window:
-        reducer.has_run, reducer.reached_boundary = window["is_open"], window["is_complete"]
+        reducer = engine.sharded.reducer
+        reducer.has_run, reducer.reached_boundary = (
+            progress.has_gradients,
+            progress.reached_boundary,
+        )
 
 
 def restore_random_state(state: dict[str, Any]) -> None:
@@ -123,18 +142,18 @@ def _random_state() -> dict[str, Any]:
     }
 
 
-def _progress(engine: TrainingState) -> dict[str, Any]:
+def _progress(engine: TrainingState) -> Progress:
     scaler, loader, reducer = engine.loss_scaler, engine.training_dataloader, engine.sharded.reducer
-    return {
-        **{name: getattr(engine, name) for name in COUNTERS},
-        "micro_steps": engine.accumulation.micro_steps,
-        "consecutive_skips": engine.skip_watch.consecutive,
-        "loss_scaler": scaler.state_dict() if scaler.dynamic else None,
-        "loader": None if loader is None else loader.state_dict(),
-        "window": {
-            "position": W.position_of(engine.accumulation),
-            "is_open": reducer.has_run,
-            "is_complete": reducer.reached_boundary,
-            "terms": window_terms(engine, scaler.scale),
-        },
-    }
+    return Progress(
+        engine.global_steps,
+        engine.global_samples,
+        engine.skipped_steps,
+        micro_steps=engine.accumulation.micro_steps,
+        consecutive_skips=engine.skip_watch.consecutive,
+        loss_scaler=scaler.state_dict() if scaler.dynamic else None,
+        loader=None if loader is None else loader.state_dict(),
+        window_position=engine.accumulation.position,
+        window_terms=window_terms(engine, scaler.scale),
+        has_gradients=reducer.has_run,
+        reached_boundary=reducer.reached_boundary,
+    )

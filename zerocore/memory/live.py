@@ -1,18 +1,138 @@
-"""Memory use of a running engine."""
+"""Memory use of a running engine, and what to say when it runs out."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
+from zerocore.memory.breakdown import Breakdown, show_size, show_table
+from zerocore.memory.replay import host_storages
 from zerocore.zero.model import ShardedModel
+from zerocore.zero.released import as_plain_tensors
+from zerocore.zero.weights import ShardedWeights
+
+_HEADING = "zerocore: out of memory in"
 
 
-def memory_report(model: ShardedModel) -> Any:
-    """What this rank holds now."""
+@dataclass(frozen=True)
+class MemoryReport:
+    """What one rank holds. The device's activations are all else that its allocator counts."""
+
+    device: Breakdown
+    host: Breakdown
+    device_peak: int  # Since the start, or the last `reset_peak_memory_stats`.
+
+    def to_dict(self) -> dict[str, Any]:
+        device, host = self.device.to_dict(), self.host.to_dict()
+        return {"device": device, "host": host, "device_peak": self.device_peak}
+
+    def __str__(self) -> str:
+        table = show_table({"device": self.device, "host": self.host})
+        return (
+            f"{table}\nActivations include all else that is on the device. Its peak so far is "
+            f"{show_size(self.device_peak)}."
+        )
+
+
+def memory_report(model: ShardedModel) -> MemoryReport:
+    """What this rank holds now. It involves no other rank."""
+    device: Counter[str] = Counter()
+    host: Counter[str] = Counter(activations=sum(each.nbytes() for each in host_storages))
+    seen = set()
+    with as_plain_tensors():
+        for category, tensor, is_offloaded in _holdings(model):
+            if tensor.layout == torch.strided and tensor.nbytes and tensor.data_ptr() not in seen:
+                seen.add(tensor.data_ptr())
+                on_host = is_offloaded or tensor.device.type != model.device.type
+                (host if on_host else device)[category] += tensor.nbytes
+
+    accelerator = get_accelerator()
+    # Where the CPU is the device, its count of allocated memory includes the host's share.
+    known = device.total() + (host.total() if model.device.type == "cpu" else 0)
+    device["activations"] = max(0, accelerator.memory_allocated() - known)
+    return MemoryReport(Breakdown(**device), Breakdown(**host), accelerator.max_memory_allocated())
 
 
 @contextmanager
 def explain_out_of_memory(model: ShardedModel, config: Config, call: str) -> Iterator[None]:
-    """Add a breakdown and advice to an out-of-memory error."""
-    yield
+    """Add a breakdown and advice to an out-of-memory error, which stays the same object."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        if (on_host or isinstance(error, torch.OutOfMemoryError)) and _HEADING not in str(error):
+            call = "step" if call == "optimizer" else call
+            report = memory_report(model)
+            advice = _advise(report, model, config, call)
+            if on_host and model.device.type != "cpu":
+                advice = "It is the host that is full. Offload less, or use more hosts."
+            # One argument, since libraries that retry with a smaller batch look for that.
+            error.args = (
+                f"{error}\n\n{_HEADING} {call} on rank {model.topology.rank}, which holds:\n"
+                f"{report}\n{advice} `zerocore plan` compares the options without a GPU.",
+            )
+        raise
+
+
+def _holdings(model: ShardedModel) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    """Each tensor with its category and whether it is offloaded. An alias comes after its owner."""
+    bucketed = {entry for weights in model.weights for entry in weights.entries}
+    for weights in model.weights:
+        yield "weights", weights.kept, weights.is_on_host
+        for buffer in weights.buffers() if isinstance(weights, ShardedWeights) else ():
+            yield "buffers", buffer, False
+    unbucketed = (entry.parameter for entry in model.entries if entry not in bucketed)
+    for tensor in (*unbucketed, *model.module.buffers()):
+        yield "weights", tensor, False
+
+    for bucket in model.buckets:
+        offload = bucket.weights.plan.offload
+        yield "gradients", bucket.gradient, offload.gradient
+        if bucket.master is not bucket.owned_weights:
+            yield "optimizer", bucket.master, offload.state
+        if bucket.updated_weights is not bucket.owned_weights:
+            yield "buffers", bucket.updated_weights, offload.state
+        for piece in bucket.pieces:
+            for value in filter(torch.is_tensor, piece.state.values()):
+                yield "optimizer", value, offload.state
+            waiting = piece.entry.parameter.grad
+            if waiting is not None and not _is_view_of(waiting, bucket.gradient):
+                yield "gradients", waiting, False
+    yield from (("gradients", each, False) for each in model.reducer.local_sums())
+    yield from (("buffers", each, False) for each in model.reducer.buffers())
+
+
+def _is_view_of(tensor: torch.Tensor, buffer: torch.Tensor) -> bool:
+    return not tensor.is_sparse and tensor.untyped_storage() is buffer.untyped_storage()
+
+
+def _advise(report: MemoryReport, model: ShardedModel, config: Config, call: str) -> str:
+    """The next thing to try, aimed at whichever is larger: activations or model state."""
+    zero, checkpointing = config.zero_optimization, config.activation_checkpointing
+    for_activations = []
+    if not checkpointing.enabled:
+        for_activations.append('Set "activation_checkpointing": {"enabled": true}.')
+    if config.train_micro_batch_size_per_gpu != 1:
+        for_activations.append(
+            "Halve train_micro_batch_size_per_gpu and double gradient_accumulation_steps."
+        )
+
+    for_state = []
+    if zero.stage < 3 and len(model.coordinator.ranks) > 1:
+        for_state.append(f"Set zero_optimization.stage to {max(zero.stage + 1, 2)}.")
+    if model.device.type != "cpu":
+        if zero.offload_optimizer.device == "none":
+            for_state.append('Set zero_optimization.offload_optimizer.device to "cpu", at stage 2.')
+        elif zero.offload_param.device == "none":
+            for_state.append('Set zero_optimization.offload_param.device to "cpu", at stage 3.')
+
+    if call == "step":
+        return [*for_state, "Use more ranks, or train fewer parameters."][0]
+    if 2 * report.device.activations < report.device.total:
+        return [*for_state, *for_activations, "Use more ranks, or train fewer parameters."][0]
+    return [*for_activations, *for_state, "Use shorter or smaller samples."][0]

@@ -1,0 +1,135 @@
+"""Searching for the cheapest config that fits, and for the largest micro-batch."""
+
+import bisect
+import copy
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zerocore.config import BatchSizes, Config
+from zerocore.config.loading import review_config
+from zerocore.memory.job import Job, Peak
+
+_LARGEST_MICRO_BATCH = 2**24
+_MOST_REMEDIES = 4
+# A ranking by the usual loss of speed, not a measurement.
+_STAGE_COSTS = (0, 0.5, 1, 3)
+_OFFLOAD_COSTS = (0, 8, 16)
+_CHECKPOINTING_COST = 4
+_COST_OF_HALVING_THE_MICRO_BATCH = 1.5
+_OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
+_FIRST_STAGE_FOR_OFFLOADS = (0, 1, 3)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The bytes that a job may fill."""
+
+    device: int
+    host: int | None
+
+    def admit(self, peak: Peak) -> bool:
+        return peak.device.total <= self.device and peak.host.total <= (self.host or math.inf)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Changes that make the job fit, and keep its global batch."""
+
+    changes: dict[str, Any]  # New values by dotted key.
+    config: dict[str, Any]  # The user's config with those changes.
+    peak: Peak
+
+
+class _Candidate(NamedTuple):
+    costs: tuple[float, ...]  # Of the stage, the offload, checkpointing and the micro-batch.
+    remedy: Remedy
+
+
+def find_remedies(
+    job: Job, given: dict[str, Any], config: Config, batch: BatchSizes, limits: Limits
+) -> list[Remedy]:
+    """The changes that fit, cheapest first, without any that only adds to another."""
+    samples = batch.micro * batch.accumulation_steps
+    sizes = [size for size in range(batch.micro, 0, -1) if samples % size == 0]
+    found = []
+    for costs, changes in _options(config):
+        changed = checked(with_changes(given, changes))
+        if not limits.admit(job.floor(changed)):
+            continue
+        for size in sizes:
+            peak = job.peak(changed, BatchSizes(batch.total, size, samples // size))
+            if limits.admit(peak):
+                if size < batch.micro:
+                    changes["train_micro_batch_size_per_gpu"] = size
+                    changes["gradient_accumulation_steps"] = samples // size
+                cost = _COST_OF_HALVING_THE_MICRO_BATCH * math.log2(batch.micro / size)
+                remedy = Remedy(changes, with_changes(given, changes), peak)
+                found.append(_Candidate((*costs, cost), remedy))
+                break
+
+    found.sort(key=lambda candidate: sum(candidate.costs))
+    needed = [
+        candidate.remedy
+        for position, candidate in enumerate(found)
+        if not any(all(map(operator.le, c.costs, candidate.costs)) for c in found[:position])
+    ]
+    return needed[:_MOST_REMEDIES]
+
+
+def largest_micro_batch(job: Job, config: Config, batch: BatchSizes, limits: Limits) -> int:
+    """The largest that fits with the batch's number of accumulation steps; 0 if none does."""
+
+    def overflows(size: int) -> bool:
+        return not limits.admit(job.peak(config, batch._replace(micro=size)))
+
+    if not limits.admit(job.floor(config)):
+        return 0
+    start, stop = (
+        (1, batch.micro) if overflows(batch.micro) else (batch.micro, _LARGEST_MICRO_BATCH)
+    )
+    return start - 1 + bisect.bisect_left(range(start, stop), True, key=overflows)
+
+
+def with_changes(given: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config with some dotted keys set."""
+    result = copy.deepcopy(given)
+    for path, value in changes.items():
+        section = result
+        *parents, key = path.split(".")
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[key] = value
+    return result
+
+
+def checked(given: dict[str, Any]) -> Config:
+    """The typed form of a valid config's variant, without repeating its warnings."""
+    config = review_config(given).config
+    assert config is not None
+    return config
+
+
+def _options(config: Config) -> Iterator[tuple[tuple[float, ...], dict[str, Any]]]:
+    """Each setting of stage, offload and checkpointing that saves at least what the config does."""
+    zero, section = config.zero_optimization, config.activation_checkpointing
+    switches: list[dict[str, Any]] = [{}]
+    if not section.enabled:
+        switches.append({"activation_checkpointing.enabled": True})
+    elif section.every > 1:
+        switches.append({"activation_checkpointing.every": 1})
+
+    for stage, offloads, switch in itertools.product(range(zero.stage, 4), range(3), switches):
+        if stage < _FIRST_STAGE_FOR_OFFLOADS[offloads]:
+            continue
+        changes: dict[str, Any] = {"zero_optimization.stage": stage} if stage > zero.stage else {}
+        for key in _OFFLOAD_KEYS[:offloads]:
+            if getattr(zero, key).device == "none":
+                changes[f"zero_optimization.{key}.device"] = "cpu"
+        costs = (_STAGE_COSTS[stage], _OFFLOAD_COSTS[offloads], _CHECKPOINTING_COST * bool(switch))
+        yield costs, changes | switch

@@ -17,7 +17,11 @@ setup(
     python_requires=">=3.10",
     # Symlinks in zerocore/ bring in accelerator/ and op_builder/ as subpackages.
     packages=find_packages(include=["zerocore", "zerocore.*"]),
-    package_data={"": ["py.typed", "csrc/*"]},
+    package_data={
+        "": ["py.typed", "csrc/*"],
+        "zerocore.compat": ["shim/deepspeed/*.py", "shim/*.dist-info/*", "shim/bin/*"],
+    },
+    extras_require={"tensorboard": ["tensorboard"], "wandb": ["wandb"]},
     install_requires=(ROOT / "requirements/runtime.txt").read_text().splitlines(),
     entry_points={"console_scripts": ["zerocore = zerocore.launcher.cli:main"]},
 )

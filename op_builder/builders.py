@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -67,7 +67,7 @@ class OpBuilder:
             logger.info(f"{self.NAME}: {choice.implementation} ({choice.reason})")
         return choice.implementation != "torch"
 
-    def load(self, verbose: bool = False) -> Callable[..., Any]:
+    def load(self, verbose: bool = False) -> Any:
         """The op, with the signature that it has in `Ops`."""
         choice = self.choose()
         if choice.is_fallback:
@@ -119,7 +119,32 @@ class AccumulateBuilder(OpBuilder):
     HAS_GPU_KERNEL = False
 
 
-OP_BUILDERS = (SumSquaresBuilder, ScaleBuilder, FusedAdamBuilder, AccumulateBuilder)
+class PackBuilder(OpBuilder):
+    NAME = OP = "pack"
+    BUILD_VAR = "DS_BUILD_PACK"
+    HAS_GPU_KERNEL = False
+
+
+class ColumnsBuilder(OpBuilder):
+    """ZenFlow's three ops on columns, as one object."""
+
+    NAME = OP = "columns"
+    BUILD_VAR = "DS_BUILD_COLUMNS"
+
+    @classmethod
+    def compile_for(cls, target: BuildTarget) -> Iterator["CompiledKernel"]:
+        """Nothing: the report is about 128-bit accesses, which scattered elements cannot have."""
+        return iter(())
+
+
+OP_BUILDERS = (
+    SumSquaresBuilder,
+    ScaleBuilder,
+    FusedAdamBuilder,
+    AccumulateBuilder,
+    PackBuilder,
+    ColumnsBuilder,
+)
 BUILDERS = {builder.__name__: builder for builder in (*OP_BUILDERS, CPUAdamBuilder)}
 
 

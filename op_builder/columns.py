@@ -46,7 +46,9 @@ class ColumnSegment(NamedTuple):
     sums: Tensor  # float64, one for each column.
 
 
-class ReferenceColumns:
+class Columns:
+    """The three ops. column_kernels.py overrides them."""
+
     @torch.no_grad()
     def gather(self, packed: Tensor, flat: Tensor, columns: ColumnMap) -> None:
         """Copy the map's elements from `flat` into `packed`, of the same dtype."""

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from zerocore.accelerator import BuildTarget
+from zerocore.cache import cache_directory
 from zerocore.errors import ZerocoreError
 
 SOURCE_DIRECTORY = Path(__file__).parent / "csrc"
@@ -44,12 +45,6 @@ def load(target: BuildTarget) -> tuple[ctypes.CDLL, str]:
     except BuildError:
         library, threads = _cached_or_built(command), "one thread, as the compiler has no OpenMP"
     return library, f"{target.vector_instructions}, {threads}, built by {command[0]}"
-
-
-def cache_directory() -> Path:
-    if named := os.environ.get("ZEROCORE_CACHE_DIR"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "zerocore"
 
 
 def _cached_or_built(command: list[str]) -> ctypes.CDLL:

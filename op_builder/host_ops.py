@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zerocore.op_builder import reference, tables
+from zerocore.op_builder.column_kernels import HostColumns
 from zerocore.op_builder.interface import AdamSegment, AdamSettings
 
 _CHUNK = 1 << 16  # kChunk in csrc/loops.h
@@ -25,7 +26,9 @@ class HostOps:
         library.zerocore_scale.argtypes = [*common, c_float]
         library.zerocore_adam.argtypes = [*common, c_int, c_void_p]
         library.zerocore_accumulate.argtypes = [*common, c_int, c_void_p, c_int, c_bool]
+        library.zerocore_pack.argtypes = [*common, c_int, c_float, c_void_p]
         self._library = library
+        self.columns = HostColumns(library, _CHUNK)
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         by_dtype, left_over = tables.span_tables(tensors, _HOST, _CHUNK)
@@ -67,6 +70,17 @@ class HostOps:
         codes = _code(total.dtype), _code(parts[0].dtype)
         addresses = (c_void_p * len(parts))(*(part.data_ptr() for part in parts))
         self._library.zerocore_accumulate(*work, *codes, addresses, len(parts), overwrite)
+
+    def pack(
+        self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
+    ) -> Tensor:
+        table = tables.pack_table(flat, offsets, sources, _CHUNK)
+        if table is None:
+            return reference.pack(flat, offsets, sources, multiplier)
+        probes = np.empty(table.chunks, dtype=np.float32)
+        codes = _code(flat.dtype), _code(sources[0].dtype)
+        self._library.zerocore_pack(*_work(table), *codes, multiplier, probes.ctypes.data)
+        return torch.from_numpy(np.array(probes.sum()))
 
 
 def _work(table: tables.Table) -> tuple[int, int, int]:

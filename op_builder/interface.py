@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from zerocore.errors import UsageError
+from zerocore.op_builder.columns import Columns
 
 
 class AdamSegment(NamedTuple):
@@ -52,6 +53,12 @@ class Adam(Protocol):
     ) -> None: ...
 
 
+class Pack(Protocol):
+    def __call__(
+        self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
+    ) -> Tensor: ...
+
+
 class Scale(Protocol):
     def __call__(self, tensors: Sequence[Tensor], multiplier: float) -> None: ...
 
@@ -64,3 +71,5 @@ class Ops:
     scale: Scale
     adam: Adam
     accumulate: Accumulate
+    pack: Pack
+    columns: Columns

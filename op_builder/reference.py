@@ -1,11 +1,13 @@
 """The ops in plain torch: their definition, and the fallback where no kernel applies."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from zerocore.op_builder.columns import Columns
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops
 
 # Elements at a time, which bounds the temporaries however large a shard is.
@@ -13,7 +15,8 @@ _PIECE = 1 << 22
 
 
 def ops(device: torch.device) -> Ops:
-    return Ops(functools.partial(sum_squares, device=device), scale, adam, accumulate)
+    squares = functools.partial(sum_squares, device=device)
+    return Ops(squares, scale, adam, accumulate, pack, Columns())
 
 
 @torch.no_grad()
@@ -76,6 +79,31 @@ def accumulate(total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
             total_piece.copy_(subtotal)
         else:
             total_piece += subtotal
+
+
+@torch.no_grad()
+def pack(
+    flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
+) -> Tensor:
+    """Write each source, row-major and times `multiplier`, into `flat` at its offset.
+
+    Returns a scalar that is not finite if some source is not. The number of kernels does not
+    grow with the number of sources.
+    """
+    pairs = [
+        (flat[offset : offset + source.numel()], source.reshape(-1))
+        for offset, source in zip(offsets, sources, strict=True)
+        if source.numel()
+    ]
+    if not pairs:
+        return flat.new_zeros(())
+    targets, values = map(list, zip(*pairs, strict=True))
+    if values[0].element_size() > flat.element_size():  # Scale first, or the cast might overflow.
+        torch._foreach_copy_(targets, torch._foreach_mul(values, multiplier))
+    else:
+        torch._foreach_copy_(targets, values)
+        torch._foreach_mul_(targets, multiplier)
+    return torch.stack(torch._foreach_norm(values, math.inf)).amax()
 
 
 def _pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:

@@ -42,7 +42,26 @@ def span_tables(
             cells[tensor.dtype] += (length, 0, tensor.data_ptr())
         else:
             left_over.append(tensor)
-    return {dtype: _table(flat, 3, chunk) for dtype, flat in cells.items()}, left_over
+    return {dtype: table_of(flat, 3, chunk) for dtype, flat in cells.items()}, left_over
+
+
+def pack_table(
+    flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], chunk: int
+) -> Table | None:
+    """Rows of length, first chunk, target and source; None if the kernel does not apply."""
+    start, width, room = flat.data_ptr(), flat.element_size(), flat.numel()
+    dtype, device = sources[0].dtype if sources else None, flat.device
+    cells: list[int] = []
+    for offset, source in zip(offsets, sources, strict=True):
+        length = source.numel()
+        if not 0 <= offset <= room - length:
+            raise UsageError(f"{length} elements at offset {offset} do not fit in {room}.")
+        if source.dtype is not dtype or not fits(source, length, device):
+            return None
+        if length:
+            cells += (length, 0, start + offset * width, source.data_ptr())
+    applies = cells and dtype in DTYPES and flat.dtype in DTYPES and flat.is_contiguous()
+    return table_of(cells, 4, chunk) if applies else None
 
 
 def adam_tables(
@@ -79,7 +98,7 @@ def adam_tables(
             row += (length, 0, master.data_ptr(), grad.data_ptr(), exp_avg.data_ptr())
             row += (exp_avg_sq.data_ptr(), 0 if weight is None else weight.data_ptr())
             row += factors_of_step[step]
-    return {variant: _table(flat, 9, chunk) for variant, flat in cells.items()}, left_over
+    return {variant: table_of(flat, 9, chunk) for variant, flat in cells.items()}, left_over
 
 
 class AdamConstants(NamedTuple):
@@ -119,7 +138,8 @@ def fits(tensor: Tensor, length: int, device: torch.device) -> bool:
     return tensor.is_contiguous()
 
 
-def _table(cells: list[int], width: int, chunk: int) -> Table:
+def table_of(cells: list[int], width: int, chunk: int) -> Table:
+    """Rows of `width` cells, with the numbers of their first chunks filled in."""
     rows = np.array(cells, dtype=np.int64).reshape(-1, width)
     chunks = -(-rows[:, 0] // chunk)
     rows[1:, 1] = chunks[:-1].cumsum()

@@ -10,6 +10,7 @@ from torch import Tensor
 from zerocore.accelerator import get_accelerator
 from zerocore.op_builder import reference, tables, triton_kernels
 from zerocore.op_builder.interface import AdamSegment, AdamSettings
+from zerocore.op_builder.triton_columns import TritonColumns
 
 _CHUNK = triton_kernels.CHUNK.value
 
@@ -24,6 +25,7 @@ class TritonOps:
 
     def __init__(self, device: torch.device) -> None:
         self._device = torch.empty(0, device=device).device  # With its index filled in.
+        self.columns = TritonColumns(self._device, self._launch)
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         by_dtype, left_over = tables.span_tables(tensors, self._device, _CHUNK)

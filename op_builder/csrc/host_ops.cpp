@@ -2,9 +2,8 @@
 // Each takes a table of segments from tables.py, none of them empty, and the codes of its dtypes.
 #include <float.h>
 
+#include "columns.h"
 #include "loops.h"
-
-#define INLINE_LAMBDA __attribute__((always_inline))
 
 namespace {
 
@@ -20,6 +19,10 @@ void with_type(int dtype, Work work) {
 
 struct Span : Extent {
   void* data;
+};
+
+struct PackSegment : Extent {
+  void *target, *source;
 };
 
 struct AdamSegment : Extent {
@@ -73,6 +76,22 @@ void accumulate(Total* total, const Part* const* parts, int count, bool overwrit
     }
     store(total + at, overwrite ? sum : load(total + at, lanes) + sum, lanes);
   });
+}
+
+// Returns 0, or NaN if the source has an Inf or a NaN.
+template <class Target, class Source>
+float pack(Target* target, const Source* source, float multiplier, Chunk chunk) {
+  Floats probe = {};
+  for_each_vector<2>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(source + at);
+    prefetch(target + at);
+    Floats x = load(source + at, lanes);
+    probe += x * 0;
+    store(target + at, x * multiplier, lanes);
+  });
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += probe[lane];
+  return total;
 }
 
 // A Weight of float stands for no 16-bit copy.
@@ -156,6 +175,39 @@ void zerocore_accumulate(void* total, int64_t length, int threads, int total_dty
       with_type(part_dtype, [&](auto part) {
         accumulate((decltype(sum)*)total, (decltype(part)**)parts, count, overwrite, chunk);
       });
+    });
+  });
+}
+
+// Leaves each chunk's probe in `probes`.
+void zerocore_pack(const PackSegment* segments, int64_t count, int threads, int target_dtype,
+                   int source_dtype, float multiplier, float* probes) {
+  for_each_chunk(segments, count, threads, [=](Chunk chunk) {
+    with_type(target_dtype, [&](auto to) {
+      with_type(source_dtype, [&](auto from) {
+        const PackSegment& segment = segments[chunk.segment];
+        probes[chunk.index] = pack((decltype(to)*)segment.target, (decltype(from)*)segment.source,
+                                   multiplier, chunk);
+      });
+    });
+  });
+}
+
+void zerocore_move_columns(const Strip* strips, int64_t count, int threads, int dtype,
+                           const int32_t* indices, void* packed, void* flat, bool gathers) {
+  for_each_chunk(strips, count, threads, [=](Chunk chunk) {
+    with_type(dtype, [&](auto type) {
+      using T = decltype(type);
+      auto move = gathers ? move_columns<true, T> : move_columns<false, T>;
+      move(strips[chunk.segment], indices, (T*)packed, (T*)flat, chunk);
+    });
+  });
+}
+
+void zerocore_column_squares(const ColumnSegment* segments, int64_t count, int threads, int dtype) {
+  for_each_chunk(segments, count, threads, [=](Chunk chunk) {
+    with_type(dtype, [&](auto type) {
+      column_squares<decltype(type)>(segments[chunk.segment], chunk);
     });
   });
 }

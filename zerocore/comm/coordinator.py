@@ -23,6 +23,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from zerocore.comm.channel import Channel, NoAnswerError
@@ -134,7 +135,9 @@ class Coordinator:
         first = min(messages.values(), key=lambda other: (other.urgency, other.position))
         reference = self._handlers.get(first.task)
         if reference is not None and (handler := reference()) is not None:
-            handler({rank: m.payload for rank, m in messages.items() if m.task == first.task})
+            # Its buffers outlive whatever mode the script is in while it serves.
+            with torch.inference_mode(False):
+                handler({rank: m.payload for rank, m in messages.items() if m.task == first.task})
         return first, messages
 
     def _exchange(self, message: Message, timeout: float | None) -> dict[int, Message]:

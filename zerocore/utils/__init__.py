@@ -1,6 +1,7 @@
 """Helpers for training scripts."""
 
 from zerocore.log import logger
+from zerocore.utils.memory_usage import see_memory_usage
 from zerocore.utils.state_access import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -32,4 +33,5 @@ __all__ = [
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
     "safe_update_full_grad_vectorized",
+    "see_memory_usage",
 ]

@@ -24,7 +24,8 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     call = "safe_get_full_fp32_param"
     if piece_of(param) is None and (slot := slot_of(param)):
         value = slot.weights.read(slot.index)
-        return value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        return value.float() if is_narrow else value.clone()
     if piece_of(param) is None:
         return None
     piece = _piece(param, call)

@@ -19,7 +19,16 @@ class Accumulation:
         """Whether the next `step` updates the weights."""
         if self.forced_boundary is not None:
             return self.forced_boundary
-        return not self.managed or (self.micro_steps - self._window_start + 1) % self.steps == 0
+        return not self.managed or self.position == self.steps - 1
+
+    @property
+    def position(self) -> int:
+        """How many micro-batches of the current window have ended."""
+        return (self.micro_steps - self._window_start) % self.steps
+
+    def resume(self, micro_steps: int, position: int) -> None:
+        """Go on from a checkpoint."""
+        self.micro_steps, self._window_start = micro_steps, micro_steps - position
 
     def resize(self, steps: int) -> None:
         """Start counting windows of another length, from this micro-batch."""

@@ -100,7 +100,7 @@ class Bucket:
         #: A bit for each entry that has a gradient. While it is 0, `gradient` holds nothing.
         self.used = 0
         self._is_empty = True
-        self._sent_squares: list[torch.Tensor] = []
+        self._sent_probes: list[torch.Tensor] = []
         self._allocate(gradient_dtype or plan.master_dtype)
 
         replicas = group.size // plan.sharding.state_shards
@@ -160,15 +160,15 @@ class Bucket:
         self.finish_gradient()
         self.used = 0
         self._is_empty = True
-        self._sent_squares.clear()
+        self._sent_probes.clear()
 
-    def note_sent(self, sum_of_squares: torch.Tensor) -> None:
+    def note_sent(self, probe: torch.Tensor) -> None:
         """Keep evidence of this rank's own gradients, since a sum cannot tell whose NaN it was."""
-        self._sent_squares.append(sum_of_squares)
+        self._sent_probes.append(probe)
 
     def sent_non_finite(self) -> bool:
         """Whether this rank has contributed an Inf or a NaN. Waits for the device."""
-        return not all(squares.isfinite() for squares in self._sent_squares)
+        return not all(probe.isfinite() for probe in self._sent_probes)
 
     def start_refresh(self) -> Transfer:
         """Complete the kept weights with the parts that other ranks have updated."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from zerocore.accelerator import get_accelerator
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.fabric import get_fabric
 from zerocore.comm.group import Group
@@ -22,11 +23,12 @@ from zerocore.zero.plan import BucketPlan, Offload, weight_dtype
 from zerocore.zero.registry import Entry
 from zerocore.zero.weights import ShardedWeights, make_ordinary, slot_of
 
+_WORTH_RETURNING = 2**18  # Elements.
 _open: list["Init"] = []
 
 
 class Init(ContextDecorator):
-    """Shards each parameter that is made in this block, so that one layer at a time is whole.
+    """Shards each parameter that is made in this block, so that only two layers are whole.
 
     Constructors run as usual, since a parameter is gathered whenever they touch it; all ranks
     must run the same ones. The first rank's values are kept. With `module`, that model is sharded
@@ -117,8 +119,10 @@ class Init(ContextDecorator):
         if _open[-1] is not self or parameter is None:
             return
         if self._building is None or self._building() is not module:
+            # The last module stays whole, since a wrapper may be rebuilding its parameters.
+            last = self._building and self._building()
+            self._shard_idle(spared=last.parameters(recurse=False) if last is not None else ())
             self._building = weakref.ref(module)
-            self._shard_idle()
         self._note(parameter, f"{type(module).__name__}.{name}")
 
     def _on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -137,9 +141,10 @@ class Init(ContextDecorator):
             parameter.data = parameter.data.to(self._dtype)
         self._whole.setdefault(id(parameter), (parameter, name))
 
-    def _shard_idle(self) -> None:
+    def _shard_idle(self, spared: Iterable[nn.Parameter] = ()) -> None:
         """Shard the whole parameters, except any that the constructor still has a view of."""
-        self._shard([key for key, (each, _) in self._whole.items() if not _has_views(each)])
+        busy = {*map(id, spared), *(key for key, (p, _) in self._whole.items() if _has_views(p))}
+        self._shard([key for key in self._whole if key not in busy])
 
     def _shard(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -177,6 +182,13 @@ def shard_alone(
         plan, {ranks: group}, coordinator, (coordinator.next_serial(), 0, 0), 0
     )
     adoption.fill(weights, stage=3)
+    return_freed_memory(plan.numel)
+
+
+def return_freed_memory(numel: int) -> None:
+    """On the host, freed whole tensors would stay resident between the shards that outlive them."""
+    if numel >= _WORTH_RETURNING and get_accelerator().device().type == "cpu":
+        get_accelerator().empty_cache()
 
 
 def shard_pending(parameters: Iterable[torch.Tensor]) -> None:

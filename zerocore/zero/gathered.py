@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zerocore.errors import UsageError
-from zerocore.zero.construction import shard_alone, shard_pending
+from zerocore.zero.construction import return_freed_memory, shard_alone, shard_pending
 from zerocore.zero.residency import residency
 from zerocore.zero.weights import ShardedWeights, Weights, checked_value, forget_slot, slot_of
 
@@ -57,6 +57,8 @@ class GatheredParameters:
             if isinstance(weights, ShardedWeights):
                 for index in indices:
                     weights.unpin(index)
+                if weights not in residency.usages:  # Still loading, so not in a hot loop.
+                    return_freed_memory(weights.plan.numel)
 
     def _keep_edits(self, weights: Weights) -> bool:
         """Spread the modifier's values. Returns whether the parameter has moved to a new bucket."""

@@ -115,7 +115,8 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
 
 
 def _use_for_gradient(weights: ShardedWeights, gradient: torch.Tensor) -> None:
-    residency.use(weights)
+    if not weights.is_all_pinned:
+        residency.use(weights)
 
 
 def _drop_gradient(parameter: torch.Tensor) -> None:

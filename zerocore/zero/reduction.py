@@ -1,9 +1,9 @@
 """The one gradient path: from `parameter.grad`, through its bucket, to the owner's shard."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -11,12 +11,13 @@ from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Transfer
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
-from zerocore.op_builder import ops_for
 from zerocore.phases import phase
 from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.backward import backward_pass
-from zerocore.zero.bucket import Bucket
+from zerocore.zero.bucket import Bucket, Piece
 from zerocore.zero.exposure import Exposure
+from zerocore.zero.outbox import Outbox
+from zerocore.zero.registry import Entry
 from zerocore.zero.released import as_plain_tensors
 from zerocore.zero.residency import residency
 from zerocore.zero.weights import ShardedWeights
@@ -35,98 +36,6 @@ class LossScale(Protocol):
     @property
     def is_active(self) -> bool:
         """Whether a loss has to be scaled before backward."""
-
-
-class _Outbox:
-    """One bucket's gradients on this rank, before they are reduced."""
-
-    def __init__(self, bucket: Bucket, wire_dtype: torch.dtype, reducer: "Reducer") -> None:
-        self.bucket = bucket
-        self.arrived: set[int] = set()  # Entries whose gradient waits in `parameter.grad`.
-        self.arrived_numel = 0
-        self.held: torch.Tensor | None = None  # The sum of earlier micro-batches.
-        self._contributed = 0  # A bit for each entry that is in `held` or being sent.
-        self._staged: torch.Tensor | None = None
-        self._wire_dtype = wire_dtype
-        self._reducer = reducer
-        self._task = ("reduce", bucket.weights.key)
-        bucket.weights.coordinator.offer(self._task, self._run_reduction)
-
-    def hold(self, factor: float) -> None:
-        """Add the waiting gradients to the local sum."""
-        if self.arrived:
-            packed = self._pack(factor, local=True)
-            self.held = packed if self.held is None else self.held.add_(packed)
-
-    def send(self, factor: float) -> None:
-        """Start reducing the waiting gradients and the local sum."""
-        group, weights = self.bucket.group, self.bucket.weights
-        if self.held is not None:
-            self.hold(factor)
-            self._staged = group.empty(weights.plan.numel, self._wire_dtype).copy_(self.held)
-        elif self.arrived:
-            self._staged = self._pack(factor, local=False)
-        else:
-            return
-        payload = (self._contributed, group.locate(self._staged))
-        self.held, self._contributed = None, 0
-        if group.size == 1:
-            self._run_reduction({weights.coordinator.rank: payload})
-        else:
-            weights.coordinator.request(self._task, True, -2 * weights.position, payload)
-
-    def discard(self) -> None:
-        """Drop everything."""
-        self._take_arrived()
-        self.held, self._contributed = None, 0
-
-    def _take_arrived(self) -> dict[int, torch.Tensor]:
-        gradients = {}
-        with as_plain_tensors():
-            for index in sorted(self.arrived):
-                parameter = self.bucket.weights.entries[index].parameter
-                if parameter.grad is not None:
-                    gradients[index] = parameter.grad.detach()
-                    parameter.grad = None
-        self.arrived.clear()
-        self.arrived_numel = 0
-        return gradients
-
-    def _pack(self, factor: float, local: bool) -> torch.Tensor:
-        """The waiting gradients times `factor`, flat, with zeros for the rest."""
-        plan, group = self.bucket.weights.plan, self.bucket.group
-        if local:
-            flat = torch.empty(plan.numel, dtype=self.bucket.gradient.dtype, device=group.device)
-        else:
-            flat = group.empty(plan.numel, self._wire_dtype)
-        gradients = self._take_arrived()
-        if len(gradients) < len(plan.entries):
-            flat.zero_()
-        sources = [plan.entries[i].flatten(each.to_dense()) for i, each in gradients.items()]
-        offsets = [plan.spans[index].start for index in gradients]
-        if sources:
-            targets = [flat[o : o + s.numel()] for o, s in zip(offsets, sources, strict=True)]
-            torch._foreach_copy_(targets, sources)
-            flat.mul_(factor)
-            self.bucket.note_sent(ops_for(group.device).sum_squares(targets))
-        self._contributed |= sum(1 << index for index in gradients)
-        return flat
-
-    def _run_reduction(self, senders: Mapping[int, Any]) -> None:
-        bucket, coordinator = self.bucket, self.bucket.weights.coordinator
-        staged = None
-        if coordinator.rank in senders:
-            staged, self._staged = self._staged, None
-        for contributed, _ in senders.values():
-            bucket.used |= contributed
-        locations = {rank: location for rank, (_, location) in senders.items()}
-        with phase("communication"):
-            transfer = bucket.group.start_reduce(
-                staged, self._wire_dtype, bucket.owned_ranges, locations
-            )
-        if bucket.group.reads_peers_directly and bucket.group.size > 1:
-            coordinator.keep_for_a_round(staged)
-        self._reducer.track(bucket, transfer)
 
 
 class Reducer:
@@ -155,11 +64,12 @@ class Reducer:
         self._most_in_flight = 1 if overlap else 0
         self._in_flight: deque[tuple[Bucket, Transfer]] = deque()
         self._landing: deque[Bucket] = deque()
-        self._waiting: dict[_Outbox, None] = {}
+        self._waiting: dict[Outbox, None] = {}
         largest = max((bucket.weights.plan.numel for bucket in buckets), default=0)
         self._most_waiting_numel = _MOST_WAITING_BUCKETS * largest
         self._outboxes = [
-            _Outbox(bucket, wire_dtype or bucket.weights.plan.dtype, self) for bucket in buckets
+            Outbox(bucket, wire_dtype or bucket.weights.plan.dtype, self._track)
+            for bucket in buckets
         ]
         self._handles = [
             entry.parameter.register_post_accumulate_grad_hook(partial(self._arrive, outbox, index))
@@ -204,7 +114,7 @@ class Reducer:
                 outbox.send(1 / self._ranks_divisor(outbox))
         self._waiting.clear()
 
-    def track(self, bucket: Bucket, transfer: Transfer) -> None:
+    def _track(self, bucket: Bucket, transfer: Transfer) -> None:
         """Add a reduction's result to the shard, now or once a later one has started."""
         self._in_flight.append((bucket, transfer))
         self._advance(0 if transfer.work is None else self._most_in_flight, _MOST_LANDING_BUCKETS)
@@ -227,6 +137,15 @@ class Reducer:
         self.drain()
         if self.exposure is not None:
             self.exposure.take_back() if hide else self.exposure.absorb()
+
+    def held_gradients(self) -> Iterator[tuple[Entry, torch.Tensor]]:
+        """This rank's flat sums that their owners have not seen, for a checkpoint."""
+        return (held for outbox in self._outboxes for held in outbox.held_gradients())
+
+    def hold_again(self, piece: Piece, gradient: torch.Tensor) -> None:
+        """Take back a sum that `held_gradients` gave."""
+        outbox = next(each for each in self._outboxes if each.bucket is piece.bucket)
+        outbox.hold_again(piece.index, gradient)
 
     def zero_grad(self) -> None:
         """The script's `clear`. Scripts for DeepSpeed call it on each micro-batch, unharmed."""
@@ -259,7 +178,7 @@ class Reducer:
         if self.exposure is not None:
             self.exposure.take_back()
 
-    def _arrive(self, outbox: _Outbox, index: int, parameter: torch.Tensor) -> None:
+    def _arrive(self, outbox: Outbox, index: int, parameter: torch.Tensor) -> None:
         backward_pass.join(self)
         plan = outbox.bucket.weights.plan
         if index not in outbox.arrived:
@@ -273,7 +192,7 @@ class Reducer:
             others = (each for each in self._waiting if each is not outbox)
             self._dispatch(max(others, key=lambda each: each.arrived_numel))
 
-    def _dispatch(self, outbox: _Outbox) -> None:
+    def _dispatch(self, outbox: Outbox) -> None:
         self._waiting.pop(outbox, None)
         if not outbox.arrived and outbox.held is None:
             return
@@ -285,7 +204,7 @@ class Reducer:
         else:
             outbox.hold(factor)
 
-    def _factor(self, outbox: _Outbox) -> float:
+    def _factor(self, outbox: Outbox) -> float:
         """The one divisor: it turns this backward's gradient into its share of the step's."""
         steps = self._accumulation.steps if backward_pass.divides_by_accumulation else 1
         scales = backward_pass.loss_scales
@@ -299,6 +218,6 @@ class Reducer:
         carried = scales.get(id(self._loss_scale)) or next(iter(scales.values()), 1.0)
         return self._loss_scale.scale / carried / (steps * self._ranks_divisor(outbox))
 
-    def _ranks_divisor(self, outbox: _Outbox) -> int:
+    def _ranks_divisor(self, outbox: Outbox) -> int:
         is_local = outbox.bucket.weights.entries[0].is_local
         return 1 if is_local and not self._scale_local_gradients else len(self._coordinator.ranks)

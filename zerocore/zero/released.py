@@ -157,6 +157,8 @@ def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return func(torch.empty(hollow[0].ds_shape, device="meta"), *args[1:], **kwargs)
         if in_pass or not _is_harmless(name, action, args):
             _supply(hollow, f"be used in `{name}`")
+            if name == "data":  # Through the property, which `func` would pass by.
+                return args[0].data if action == "__get__" else setattr(args[0], name, args[1])
             return func(*args, **kwargs)
     with as_plain_tensors():
         result = func(*args, **kwargs)

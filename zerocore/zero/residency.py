@@ -92,7 +92,7 @@ class Residency:
                 frame.saving = torch.autograd.graph.saved_tensors_hooks(saver.pack, saver.unpack)
                 frame.saving.__enter__()
         for weights in needs:
-            if weights not in self._held:
+            if weights not in self._held and not weights.is_all_pinned:
                 self.use(weights)
 
     def leave(self, module: nn.Module) -> None:

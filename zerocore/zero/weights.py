@@ -158,6 +158,11 @@ class ShardedWeights(Weights):
         coordinator.offer(("gather", key), self._run_gather)
 
     @property
+    def is_all_pinned(self) -> bool:
+        """Whether every parameter has its elements without a gather."""
+        return len(self.pins) == len(self.entries)
+
+    @property
     def needs_no_peers(self) -> bool:
         """Whether this rank can gather by itself."""
         return self.group.size == 1 or (self.group.reads_peers_directly and not self.is_on_host)
@@ -226,6 +231,7 @@ class ShardedWeights(Weights):
         self.pins[index] -= 1
         if self.pins[index]:
             return
+        del self.pins[index]
         parameter = self.entries[index].parameter
         if self.whole is None:
             released.release(parameter, parameter.new_empty(0))

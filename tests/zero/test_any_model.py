@@ -1,0 +1,114 @@
+"""Any model that PyTorch trains gives PyTorch's answer, whatever path each rank takes."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.parity import (
+    OFFLOADS,
+    STAGES,
+    TRANSPORTS,
+    Block,
+    adamw,
+    batch,
+    check_parity,
+    config_for,
+    sgd,
+)
+from tests.zero.odd_models import CASES
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("name", CASES)
+def test_odd_model(ranks, name, size):
+    def check():
+        make_model, loss_of = CASES[name]
+        for stage, same_host in itertools.product(STAGES, TRANSPORTS):
+            # Each pairing of transport and optimizer comes up at one of the two sizes.
+            optimizer = sgd if same_host == (size == 2) else adamw
+            config = config_for(stage, 2, same_host_transport=same_host)
+            check_parity(make_model, config, loss_of, optimizer, steps=2)
+
+    ranks(size).run(check)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_odd_model_under_init_with_offload(ranks, name):
+    def check():
+        make_model, loss_of = CASES[name]
+        check_parity(make_model, config_for(3, zero=OFFLOADS[3][1]), loss_of, steps=2, init=True)
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", ["Recomputed", "ExpertPerRank", "gradient_penalty"])
+def test_odd_model_with_loss_backward(ranks, name, stage):
+    def check():
+        make_model, loss_of = CASES[name]
+        config = config_for(stage, 2, same_host_transport=False)
+        check_parity(make_model, config, loss_of, backward=lambda _, loss: loss.backward())
+
+    ranks(2).run(check)
+
+
+class RandomModel(nn.Module):
+    """Blocks with random sharing and freezing, along a random path for each rank and batch."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+        dice = random.Random(seed)
+        self.stem = nn.Linear(8, 8)
+        self.blocks = nn.ModuleList(Block() for _ in range(dice.randint(1, 5)))
+        for _ in range(dice.randint(0, 3)):
+            giver, taker = dice.choice(self.blocks), dice.choice(self.blocks)
+            layer = dice.choice(["up", "down", "norm"])
+            if dice.random() < 0.5:
+                setattr(taker, layer, getattr(giver, layer))
+            else:
+                getattr(taker, layer).weight = getattr(giver, layer).weight
+        frozen_share = dice.choice([0, 0.3, 0.9])
+        for parameter in self.blocks.parameters():
+            parameter.requires_grad_(dice.random() >= frozen_share)
+
+    def forward(self, rank, index):
+        dice = random.Random(f"{self.seed} {rank} {index}")
+        x = self.stem(batch(rank, index))
+        for block in dice.choices(self.blocks, k=dice.randint(0, 6)):
+            way = dice.choice(["call", "call", "reentrant", "non-reentrant", "no_grad", "weight"])
+            if way == "no_grad":
+                with torch.no_grad():
+                    scale = block(x).mean().cos()
+                x = x * scale
+            elif way == "weight":
+                x = x * block.norm.weight + block.up.weight[0]
+            else:
+                x = (
+                    block(x)
+                    if way == "call"
+                    else checkpoint(block, x, use_reentrant=way == "reentrant")
+                )
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_model(ranks, seed):
+    dice = random.Random(seed)
+    stage, zero = dice.choice([(stage, {}) for stage in (0, 1, 2, 3, 3, 3, 3)] + OFFLOADS)
+    zero = zero | {
+        "reduce_bucket_size": dice.choice([1, 150, 10**6]),
+        "stage3_param_persistence_threshold": dice.choice([0, 0, 10]),
+    }
+    config = config_for(stage, dice.randint(1, 3), zero, same_host_transport=dice.random() < 0.4)
+    ranks(dice.choice([2, 3])).run(
+        check_parity,
+        lambda: RandomModel(seed),
+        config,
+        lambda model, rank, index: model(rank, index),
+        dice.choice([sgd, adamw]),
+    )

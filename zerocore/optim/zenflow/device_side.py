@@ -7,7 +7,8 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.accelerator.interface import Event
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
-from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.op_builder.columns import ColumnMap
+from zerocore.optim.zenflow.ferry import gather, scatter
 from zerocore.optim.zenflow.selection import Selection
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.host_copies import host_copies
@@ -33,7 +34,7 @@ class DeviceSide:
         moments = empty_host(2 * length, plan.master_dtype, offload and plan.offload.pin_state)
         moments = moments.view(2, length)
         for packed, flat in zip((master, *moments), whole, strict=True):
-            ReferenceColumns().gather(packed, flat, self.columns)
+            gather(packed, flat, self.columns)
         self.master = self._upload(master)
         self.moments = moments if offload else self._upload(moments)
         self._host_weights: torch.Tensor | None = None  # On their way from or to offload_param's.
@@ -75,7 +76,7 @@ class DeviceSide:
         if self._weights_saved is not None and self._host_weights is not None:
             self._weights_saved.synchronize()
             self._weights_saved = None
-            ReferenceColumns().scatter(self._host_weights, self._bucket.owned_weights, self.columns)
+            scatter(self._host_weights, self._bucket.owned_weights, self.columns)
 
     def unpack_into(self, whole: Sequence[torch.Tensor]) -> None:
         """Write the master and both moments back to their places on the host."""
@@ -83,18 +84,18 @@ class DeviceSide:
             self._moments_saved.synchronize()
         moments = self.moments if self._offload else _download(self.moments)
         for packed, flat in zip((_download(self.master), *moments), whole, strict=True):
-            ReferenceColumns().scatter(packed, flat, self.columns)
+            scatter(packed, flat, self.columns)
 
     def _fetch_weights(self) -> torch.Tensor:
         """The weights as they are now, since the script may have edited them."""
         if self._host_weights is None:
             return self._gather(self._bucket.owned_weights)
-        ReferenceColumns().gather(self._host_weights, self._bucket.owned_weights, self.columns)
+        gather(self._host_weights, self._bucket.owned_weights, self.columns)
         return self._upload(self._host_weights)
 
     def _write_weights(self, weights: torch.Tensor) -> None:
         if self._host_weights is None:
-            ReferenceColumns().scatter(weights, self._bucket.owned_weights, self.columns)
+            scatter(weights, self._bucket.owned_weights, self.columns)
         else:
             self._weights_saved = host_copies().to_host(self._host_weights, weights)
 
@@ -107,7 +108,7 @@ class DeviceSide:
 
     def _gather(self, flat: torch.Tensor) -> torch.Tensor:
         packed = flat.new_empty(self.columns.length)
-        ReferenceColumns().gather(packed, flat, self.columns)
+        gather(packed, flat, self.columns)
         return packed
 
     def _upload(self, source: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,8 @@ import torch
 
 from zerocore.accelerator import get_accelerator
 from zerocore.accelerator.interface import Event
-from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.op_builder import ops_for
+from zerocore.op_builder.columns import ColumnMap
 from zerocore.zero.host_copies import host_copies
 
 
@@ -17,10 +18,10 @@ class Ferry:
         self._pinned = pinned
         self._buffers: dict[tuple[bool, torch.dtype], torch.Tensor] = {}
 
-    def gather(self, flat: torch.Tensor, columns: ColumnMap, on_host: bool = False) -> torch.Tensor:
+    def pick(self, flat: torch.Tensor, columns: ColumnMap, on_host: bool = False) -> torch.Tensor:
         """The map's elements, on the side where `flat` is. They last until the next call."""
         packed = self._buffer(columns.length, flat.dtype, on_host)
-        ReferenceColumns().gather(packed, flat, columns)
+        gather(packed, flat, columns)
         return packed
 
     def prepare(self, length: int, *dtypes: torch.dtype) -> Event:
@@ -36,7 +37,7 @@ class Ferry:
         arrival = self._buffer(columns.length, dtype, on_host=True)
         with self._accelerator.stream(self._stream):
             self._stream.wait_event(ready)
-            packed = self.gather(flat, columns)
+            packed = self.pick(flat, columns)
             if dtype != packed.dtype:
                 packed = self._buffer(columns.length, dtype, on_host=False).copy_(packed)
             host_copies().to_host(arrival, packed).synchronize()
@@ -47,8 +48,12 @@ class Ferry:
         arrival = self._buffer(columns.length, packed.dtype, on_host=False)
         uploaded = host_copies().to_device(arrival, packed)
         uploaded.wait()
-        ReferenceColumns().scatter(arrival, flat, columns)
+        scatter(arrival, flat, columns)
         return uploaded
+
+    def tensors(self) -> list[tuple[torch.Tensor, bool]]:
+        """The buffers, and whether each is on the host."""
+        return [(buffer, on_host) for (on_host, _), buffer in list(self._buffers.items())]
 
     def release(self) -> None:
         """Free the buffers, until they are needed again."""
@@ -63,3 +68,13 @@ class Ferry:
                 buffer = torch.empty(length, dtype=dtype, device=self._accelerator.device())
             self._buffers[on_host, dtype] = buffer
         return buffer[:length]
+
+
+def gather(packed: torch.Tensor, flat: torch.Tensor, columns: ColumnMap) -> None:
+    """Copy the map's elements out of `flat`, on whichever side both buffers are."""
+    ops_for(flat.device).columns.gather(packed, flat, columns)
+
+
+def scatter(packed: torch.Tensor, flat: torch.Tensor, columns: ColumnMap) -> None:
+    """Copy them back."""
+    ops_for(flat.device).columns.scatter(packed, flat, columns)

@@ -8,9 +8,9 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.accelerator.interface import Event
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
-from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.device_side import DeviceSide
-from zerocore.optim.zenflow.ferry import Ferry
+from zerocore.optim.zenflow.ferry import Ferry, scatter
 from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.worker import Job, Worker
 from zerocore.zero.offload import ZenFlowBucket
@@ -64,7 +64,7 @@ class HostSide:
         self.columns = ColumnMap([each.strip(False) for each in selections], len(buffers.master))
         self._packed = slice(self.columns.length)
         for buffer in {*buffers.adam_state, buffers.result, buffers.window_sum}:
-            buffer[self._packed] = ferry.gather(buffer, self.columns, on_host=True)
+            buffer[self._packed] = ferry.pick(buffer, self.columns, on_host=True)
         buffers.window_sum[self.columns.length :] = 0
         self.has_result = has_result
         self._fetching: Job | None = None
@@ -135,7 +135,7 @@ class HostSide:
     def checksum_now(self) -> torch.Tensor:
         """Start summing the unselected weights, for `adopt_edits`."""
         on_host = self._bucket.weights.plan.offload.weights
-        return _checksum(self._ferry.gather(self._bucket.owned_weights, self.columns, on_host))
+        return _checksum(self._ferry.pick(self._bucket.owned_weights, self.columns, on_host))
 
     def adopt_edits(self, checksum: torch.Tensor) -> None:
         """Take over the script's edits to the weights. Without any, this costs no transfer."""
@@ -144,7 +144,7 @@ class HostSide:
             return
         weights = bucket.owned_weights
         if bucket.weights.plan.offload.weights:
-            current = self._ferry.gather(weights, self.columns, on_host=True)
+            current = self._ferry.pick(weights, self.columns, on_host=True)
         else:
             ready = self._ferry.prepare(self.columns.length, weights.dtype)
             current = self._ferry.fetch(weights, self.columns, weights.dtype, ready)
@@ -160,7 +160,7 @@ class HostSide:
         buffers, weights = self._buffers, self._bucket.owned_weights
         source = (buffers.result if buffers.rounded is None else buffers.rounded)[self._packed]
         if self._bucket.weights.plan.offload.weights:
-            ReferenceColumns().scatter(source, weights, self.columns)
+            scatter(source, weights, self.columns)
         else:
             self._uploaded = self._ferry.deliver(source, weights, self.columns)
         buffers.master, buffers.result = buffers.result, buffers.master
@@ -168,15 +168,15 @@ class HostSide:
 
     def unpack(self, selected: DeviceSide) -> None:
         """Put the buffers back into the bucket's order, with the selected elements among them."""
-        buffers, packed, ops = self._buffers, self._packed, ReferenceColumns()
+        buffers, packed = self._buffers, self._packed
         result = buffers.result[packed].clone() if self.has_result else None
         for buffer in (*buffers.adam_state, buffers.window_sum):
             own = buffer[packed].clone()
-            ops.scatter(own, buffer.zero_(), self.columns)
+            scatter(own, buffer.zero_(), self.columns)
         selected.unpack_into(buffers.adam_state)
         buffers.result.copy_(buffers.master)
         if result is not None:
-            ops.scatter(result, buffers.result, self.columns)
+            scatter(result, buffers.result, self.columns)
 
     def _seal(self) -> torch.Tensor:
         """Make the result ready to be installed, and return its checksum."""

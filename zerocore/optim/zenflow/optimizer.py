@@ -1,6 +1,6 @@
 """The order of ZenFlow's work in a step. docs/zenflow.md defines the numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from fractions import Fraction
 from typing import Any, cast
@@ -112,6 +112,16 @@ class ZenFlow(ShardOptimizer):
             split.discard_pending()
         self.worker.failure = None
         self.position = Position(**state.get("zenflow.position", {}))
+
+    def leave_device(self) -> None:
+        for split in self._splits.values():
+            split.make_whole()
+        self._ferry.release()
+
+    def holdings(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        for split in self._splits.values():
+            yield from (("optimizer", tensor, on_host) for tensor, on_host in split.tensors())
+        yield from (("buffers", tensor, on_host) for tensor, on_host in self._ferry.tensors())
 
     def _settings(self) -> list[AdamSettings]:
         return [adam_settings(group) for group in self.source.param_groups]

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerocore.op_builder.columns import ColumnSegment, ReferenceColumns, Strip
+from zerocore.op_builder import ops_for
+from zerocore.op_builder.columns import ColumnSegment, Strip
 from zerocore.zero.bucket import Piece
 from zerocore.zero.host_copies import host_copies
 
@@ -114,7 +115,7 @@ def column_scores(selections: Sequence[Selection], multiplier: float) -> list[to
             for each, own in zip(members, sums.split(widths), strict=True)
             if each.piece.is_used and len(own) > 1
         ]
-        ReferenceColumns().sum_squares(segments)
+        ops_for(group.device).columns.sum_squares(segments)
         everything = [range(len(sums))] * group.size
         (total,) = group.through_backend().start_reduce(sums, sums.dtype, everything, {}).finish()
         on_host = torch.empty_like(total, device="cpu")

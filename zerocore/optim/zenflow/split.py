@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 
 from zerocore.op_builder import AdamSettings
-from zerocore.op_builder.columns import ColumnMap, ReferenceColumns
+from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.interface import PieceState
 from zerocore.optim.zenflow.device_side import DeviceSide
-from zerocore.optim.zenflow.ferry import Ferry
+from zerocore.optim.zenflow.ferry import Ferry, scatter
 from zerocore.optim.zenflow.host_side import HostBuffers, HostSide, adopt_edits
 from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.worker import Worker
@@ -119,6 +119,13 @@ class Split:
         for selection in self.selections:
             selection.open_window()
 
+    def tensors(self) -> list[tuple[torch.Tensor, bool]]:
+        """The state, and whether each tensor of it is on the host."""
+        held = [(buffer, True) for buffer in vars(self.buffers).values() if buffer is not None]
+        if self.sides is not None:
+            held += [(self.sides.device.master, False), (self.sides.device.moments, self._offload)]
+        return held
+
     def _named(self) -> dict[str, torch.Tensor]:
         buffers = self.buffers
         return {
@@ -141,6 +148,6 @@ class Split:
         _, *moments = self.buffers.adam_state
         columns = ColumnMap([selection.strip(True)._replace(mask=moving)], len(moments[0]))
         for moment, beta in zip(moments, (settings.beta1, settings.beta2), strict=True):
-            packed = self._ferry.gather(moment, columns, on_host=True)
+            packed = self._ferry.pick(moment, columns, on_host=True)
             packed *= (1 - beta**new_step) / (1 - beta**old_step)
-            ReferenceColumns().scatter(packed, moment, columns)
+            scatter(packed, moment, columns)

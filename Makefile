@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu-check
 
 install: $(INSTALLED)
 
@@ -22,3 +22,7 @@ test: $(INSTALLED)
 
 lint: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" pre-commit run --all-files --show-diff-on-failure
+
+# Needs no network and no install, only the dependencies.
+gpu-check:
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu_check/run.py $(ARGS)

@@ -79,8 +79,14 @@ def plain_loss(model, rank, index):
     return model(batch(rank, index)).float().square().mean()
 
 
+def seed(value):
+    """torch.manual_seed, without the milliseconds that it spends on absent devices."""
+    torch.default_generator.manual_seed(value)
+    zerocore.get_accelerator().manual_seed(value)
+
+
 def seeded(make_model):
-    torch.manual_seed(0)
+    seed(0)
     return make_model()
 
 
@@ -92,12 +98,17 @@ def engine_for(model, config, make_optimizer=sgd, **arguments):
     engine.destroy()
 
 
+def _widened(parameter):
+    is_16_bit = parameter.dtype in (torch.float16, torch.bfloat16)
+    return parameter.detach().float() if is_16_bit else parameter.detach()
+
+
 def full_weights(model):
     """Each parameter's fp32 value, by name."""
     weights = {}
     for name, parameter in model.named_parameters():
         master = safe_get_full_fp32_param(parameter)
-        weights[name] = parameter.detach().clone() if master is None else master
+        weights[name] = _widened(parameter).clone() if master is None else master
     return weights
 
 
@@ -107,7 +118,7 @@ def train_reference(model, loss_of, optimizer, steps, gas=1, clipping=1.0, after
     for step in range(steps):
         for index in range(step * gas, (step + 1) * gas):
             for rank in range(size):
-                torch.manual_seed(100 * index + rank)
+                seed(100 * index + rank)
                 loss = loss_of(model, rank, index)
                 (loss / (gas * size)).backward()
                 if rank == dist.get_rank():
@@ -126,7 +137,7 @@ def train_reference(model, loss_of, optimizer, steps, gas=1, clipping=1.0, after
 def train_engine(engine, loss_of, steps, backward=None, first_step=0):
     gas, rank, losses, norms = engine.gradient_accumulation_steps(), dist.get_rank(), [], []
     for index in range(first_step * gas, (first_step + steps) * gas):
-        torch.manual_seed(100 * index + rank)
+        seed(100 * index + rank)
         loss = loss_of(engine, rank, index)
         backward(engine, loss) if backward else engine.backward(loss)
         engine.step()
@@ -137,7 +148,7 @@ def train_engine(engine, loss_of, steps, backward=None, first_step=0):
 
 
 def assert_same_weights(model, reference, **tolerance):
-    expected = {name: parameter.detach() for name, parameter in reference.named_parameters()}
+    expected = {name: _widened(parameter) for name, parameter in reference.named_parameters()}
     tolerance = tolerance or {"rtol": 1e-4, "atol": 1e-5}
     torch.testing.assert_close(full_weights(model), expected, **tolerance)
 

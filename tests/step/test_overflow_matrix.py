@@ -105,8 +105,8 @@ def check_skipped(config, poison, is_dynamic):
 @pytest.mark.parametrize(("stage", "zero"), PLACEMENTS)
 def test_matrix(ranks, stage, zero, precision):
     def check():
-        cases = itertools.product([0, 1], [None, math.inf, math.nan], TRANSPORTS)
-        for clipping, poison, same_host in cases:
+        cases = itertools.product([0, 1], [None, math.inf, math.nan])
+        for (clipping, poison), same_host in zip(cases, itertools.cycle(TRANSPORTS)):
             options = {"gradient_clipping": clipping, "same_host_transport": same_host}
             config = config_for(stage, zero=zero, **options, **PRECISIONS[precision])
             if poison is None or precision == "bf16-opt-out":

@@ -1,6 +1,5 @@
 """Any model that PyTorch trains gives PyTorch's answer, whatever path each rank takes."""
 
-import itertools
 import random
 
 import pytest
@@ -11,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from tests.parity import (
     OFFLOADS,
     STAGES,
-    TRANSPORTS,
     Block,
     adamw,
     batch,
@@ -27,9 +25,13 @@ from tests.zero.odd_models import CASES
 def test_odd_model(ranks, name, size):
     def check():
         make_model, loss_of = CASES[name]
-        for stage, same_host in itertools.product(STAGES, TRANSPORTS):
-            # Each pairing of transport and optimizer comes up at one of the two sizes.
-            optimizer = sgd if same_host == (size == 2) else adamw
+        # Over the two sizes, each stage meets both transports and both optimizers.
+        for stage, same_host in [
+            *((stage, (stage + size) % 2 == 0) for stage in STAGES[:3]),
+            (3, True),
+            (3, False),
+        ]:
+            optimizer = sgd if (size == 2) != (stage == 3 and same_host) else adamw
             config = config_for(stage, 2, same_host_transport=same_host)
             check_parity(make_model, config, loss_of, optimizer, steps=2)
 

@@ -69,11 +69,11 @@ class Channel:
         self._group = group
         self._rank = dist.get_rank()
         self._store = dist.PrefixStore("zerocore/waiting", group.get_group_store())
-        self._round = 0
+        self.rounds = 0
 
     def exchange(self, message: bytes, timeout: float | None = None) -> list[bytes]:
         """Everyone's message, in the order of `ranks`. Raises NoAnswerError."""
-        self._round += 1
+        self.rounds += 1
         timeout = timeout or get_timeout().total_seconds()
         frame = _LENGTH.pack(len(message)) + message[:_BODY_BYTES].ljust(_BODY_BYTES)
         if self.pipes is None:
@@ -107,7 +107,7 @@ class Channel:
         return [row.tobytes() for row in everyone.numpy()]
 
     def _answer_roll_call(self) -> None:
-        self._store.set(str(self._rank), str(self._round))
+        self._store.set(str(self._rank), str(self.rounds))
 
     def _absent_ranks(self) -> list[int]:
         try:
@@ -117,7 +117,7 @@ class Channel:
                 rank
                 for rank in self.ranks
                 if not self._store.check([str(rank)])
-                or int(self._store.get(str(rank))) < self._round
+                or int(self._store.get(str(rank))) < self.rounds
             ]
         except RuntimeError:  # The store has gone with the process that held it.
             return []

@@ -70,7 +70,7 @@ def run_on_pieces(
 
 def choose_scheduler(given: Any, optimizer: torch.optim.Optimizer | None, config: Config) -> Any:
     """The script's scheduler, else the result of its factory, else the config's, else None."""
-    if hasattr(given, "step"):
+    if hasattr(given, "step") and not isinstance(given, type):
         return given
     if optimizer is None:
         return None

@@ -1,7 +1,8 @@
 """What the engine needs from an optimizer, and what the script sees of it."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from zerocore.errors import UnsupportedError, UsageError
 from zerocore.step.loss_scale import LossScaler
 from zerocore.zero.bucket import Piece, piece_of
 from zerocore.zero.model import ShardedModel
+
+PENDING_MASTER = "zenflow.pending"
 
 _STEP_THROUGH_ENGINE = (
     "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
@@ -63,10 +66,12 @@ class ShardOptimizer(ABC):
 
         No peer may be reading weights meanwhile, and `model.refresh_weights` must follow.
         """
-        piece.master.copy_(state.master)
+        # A state that ZenFlow saved may hold an update which had not landed yet.
+        piece.master.copy_(state.elements.get(PENDING_MASTER, state.master))
         piece.write_weight()
         elements = {key: value.to(piece.master.device) for key, value in state.elements.items()}
-        piece.state = {**state.shared, **elements}
+        merged = state.shared | elements
+        piece.state = {key: merged[key] for key in merged if not key.startswith("zenflow.")}
 
     def write_state(self, piece: Piece, key: str, value: torch.Tensor) -> None:
         """Replace one of the `elements` of the piece's snapshot."""
@@ -85,6 +90,13 @@ class ShardOptimizer(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Land all pending work in the weights. Collective."""
+
+    def leave_device(self) -> None:  # noqa: B027
+        """Move to the host what the optimizer keeps on the device, besides the pieces' state."""
+
+    def holdings(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        """Its tensors besides the pieces': each with its category, and whether it is offloaded."""
+        return iter(())
 
     def by_group(self, pieces: Iterable[Piece]) -> list[tuple[dict[str, Any], list[Piece]]]:
         """Each parameter group, with those of `pieces` that are in it."""
@@ -124,7 +136,9 @@ class EngineOptimizer(torch.optim.Optimizer):
     @property
     def state(self) -> dict[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
         """The state of this rank's flat piece of each parameter."""
-        return {piece.entry.parameter: piece.state for piece in self._shards.model.pieces()}
+        shards = self._shards
+        states = {piece.entry.parameter: shards.snapshot(piece) for piece in shards.model.pieces()}
+        return {parameter: state.shared | state.elements for parameter, state in states.items()}
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         raise UsageError(_STEP_THROUGH_ENGINE)
@@ -140,40 +154,39 @@ class EngineOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's share of the state. Only a checkpoint can move to other ranks."""
+        shards = self._shards
         pieces = {
-            piece.entry.name: {
-                "elements": (piece.elements.start, piece.elements.stop),
-                "master": piece.master,
-                "state": dict(piece.state),
-            }
-            for piece in self._shards.model.pieces()
+            piece.entry.name: {"range": _range_of(piece), **vars(shards.snapshot(piece))}
+            for piece in shards.model.pieces()
         }
-        return {"pieces": pieces, "param_groups": group_settings(self.param_groups)}
+        groups = group_settings(self.param_groups)
+        return {"pieces": pieces, "shared": shards.shared_state(), "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned on this rank, in a job of the same shape."""
-        saved = state_dict.get("pieces", {})
-        pieces = list(self._shards.model.pieces())
-        for piece in pieces:
-            elements = (piece.elements.start, piece.elements.stop)
-            if saved.get(piece.entry.name, {}).get("elements") != elements:
+        """Restore what `state_dict` returned on this rank, master weights included. Collective."""
+        shards, model, saved = self._shards, self._shards.model, state_dict.get("pieces", {})
+        for piece in model.pieces():
+            if saved.get(piece.entry.name, {}).get("range") != _range_of(piece):
                 raise UsageError(
                     f"This optimizer state does not hold this rank's part of {piece.entry.name}. "
                     "Use engine.save_checkpoint and engine.load_checkpoint, which reshard."
                 )
-        for piece in pieces:
-            if piece.weight is not None:  # Otherwise the model's own state sets the master.
-                piece.master.copy_(saved[piece.entry.name]["master"])
-            piece.state.clear()
-            for key, value in saved[piece.entry.name]["state"].items():
-                if torch.is_tensor(value):
-                    value = value.to(piece.master.device if value.ndim else value.device, copy=True)
-                piece.state[key] = value
+        model.coordinator.meet("optimizer.load_state_dict")
+        model.settle()
+        shards.load_shared_state(state_dict["shared"])
+        for piece in model.pieces():
+            own = copy.deepcopy(saved[piece.entry.name])
+            shards.restore(piece, PieceState(own["master"], own["elements"], own["shared"]))
+        model.refresh_weights("optimizer.load_state_dict")
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(settings)
 
     def __repr__(self) -> str:
         return f"EngineOptimizer({self.optimizer!r})"
+
+
+def _range_of(piece: Piece) -> tuple[int, int]:
+    return piece.elements.start, piece.elements.stop
 
 
 def group_settings(param_groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

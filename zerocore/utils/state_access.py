@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from zerocore.errors import UsageError
-from zerocore.optim.interface import PieceState
+from zerocore.optim.interface import PENDING_MASTER, PieceState
 from zerocore.zero.bucket import Piece, piece_of
 from zerocore.zero.model import ShardedModel, owner_of
 from zerocore.zero.weights import slot_of
@@ -152,10 +152,12 @@ def _snapshot(piece: Piece) -> PieceState:
 
 def _write_master(piece: Piece, own: Tensor, call: str) -> None:
     optimizer = _owner(piece).optimizer
-    optimizer.flush()
+    if not piece.entry.is_local:  # The other ranks have no such call to make.
+        optimizer.flush()
     with _fence(piece, call):
         state = _snapshot(piece)
         state.master.copy_(own)
+        state.elements.pop(PENDING_MASTER, None)
         optimizer.restore(piece, state)
         piece.bucket.weights.write(piece.index, piece.assemble(state.master))
         piece.bucket.settle()

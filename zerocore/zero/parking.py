@@ -36,6 +36,8 @@ def park(model: ShardedModel, include: Iterable[Any] | None, pin_memory: bool) -
         return host.copy_(tensor)
 
     names = {kind.value for kind in kinds} - model.parked
+    if model.optimizer is not None and "optim_states" in names:
+        model.optimizer.leave_device()
     _move(model, names, to_host, "offload_states")
     model.parked |= names
     get_accelerator().empty_cache()

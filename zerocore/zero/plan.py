@@ -26,6 +26,7 @@ class Offload:
     weights: bool = False  # The kept range.
     pin_state: bool = False
     pin_weights: bool = False
+    overlap: bool = False  # ZenFlow's worker has a master copy and a gradient sum of its own.
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,7 @@ def _offload_of(sharding: Sharding, config: Config) -> Offload:
         weights=zero.offload_param.device == "cpu" and sharding.releases,
         pin_state=zero.offload_optimizer.pin_memory,
         pin_weights=zero.offload_param.pin_memory,
+        overlap=zero.zenflow is not None and zero.zenflow.overlap_step,
     )
 
 

@@ -23,9 +23,9 @@ from zerocore.zero.residency import residency
 from zerocore.zero.weights import ShardedWeights
 
 # Gradients that wait for the rest of their bucket may fill this many of the largest bucket.
-_MOST_WAITING_BUCKETS = 3
+MOST_WAITING_BUCKETS = 3
 # With offload, this many buckets may be on their way to the host.
-_MOST_LANDING_BUCKETS = 2
+MOST_LANDING_BUCKETS = 2
 
 
 class LossScale(Protocol):
@@ -66,7 +66,7 @@ class Reducer:
         self._landing: deque[Bucket] = deque()
         self._waiting: dict[Outbox, None] = {}
         largest = max((bucket.weights.plan.numel for bucket in buckets), default=0)
-        self._most_waiting_numel = _MOST_WAITING_BUCKETS * largest
+        self._most_waiting_numel = MOST_WAITING_BUCKETS * largest
         self._outboxes = [
             Outbox(bucket, wire_dtype or bucket.weights.plan.dtype, self._track)
             for bucket in buckets
@@ -117,7 +117,7 @@ class Reducer:
     def _track(self, bucket: Bucket, transfer: Transfer) -> None:
         """Add a reduction's result to the shard, now or once a later one has started."""
         self._in_flight.append((bucket, transfer))
-        self._advance(0 if transfer.work is None else self._most_in_flight, _MOST_LANDING_BUCKETS)
+        self._advance(0 if transfer.work is None else self._most_in_flight, MOST_LANDING_BUCKETS)
 
     def drain(self) -> None:
         """Complete the reductions that have started."""
@@ -137,6 +137,15 @@ class Reducer:
         self.drain()
         if self.exposure is not None:
             self.exposure.take_back() if hide else self.exposure.absorb()
+
+    def local_sums(self) -> list[torch.Tensor]:
+        """The buffers in which this rank adds up micro-batches, for a memory report."""
+        return [outbox.held for outbox in self._outboxes if outbox.held is not None]
+
+    def buffers(self) -> list[torch.Tensor]:
+        """The buffers of the reductions in flight, for a memory report."""
+        tensors = (each for _, sent in self._in_flight for each in (*sent.outputs, sent.source))
+        return [tensor for tensor in tensors if tensor is not None]
 
     def held_gradients(self) -> Iterator[tuple[Entry, torch.Tensor]]:
         """This rank's flat sums that their owners have not seen, for a checkpoint."""

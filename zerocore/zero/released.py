@@ -63,6 +63,8 @@ class Supplier(Protocol):
 
 #: The last open one serves.
 suppliers: list[Supplier] = []
+#: Functions that have an answer outside a pass too, by name. One may return NotImplemented.
+answers: dict[str, Callable[..., Any]] = {}
 
 
 class _Hollow(torch.Tensor):
@@ -155,6 +157,10 @@ def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         in_pass = _open_supplier(hollow) is not None
         if name in _SHAPE and in_pass:
             return func(torch.empty(hollow[0].ds_shape, device="meta"), *args[1:], **kwargs)
+        if not in_pass and name in answers:
+            answer = answers[name](*args, **kwargs)
+            if answer is not NotImplemented:
+                return answer
         if in_pass or not _is_harmless(name, action, args):
             _supply(hollow, f"be used in `{name}`")
             if name == "data":  # Through the property, which `func` would pass by.

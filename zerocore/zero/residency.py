@@ -23,8 +23,8 @@ from zerocore.zero import released
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.weights import ShardedWeights, slot_of
 
-_UNITS_KEPT_IN_BACKWARD = 2
-_MOST_PREFETCHES = 2
+UNITS_KEPT_IN_BACKWARD = 2
+MOST_PREFETCHES = 2
 
 
 @dataclass
@@ -176,7 +176,7 @@ class Residency:
         self._recent[weights] = None
         if not was_recent:
             newest_first = dict.fromkeys(self.usages[each].unit for each in reversed(self._recent))
-            kept = list(newest_first)[:_UNITS_KEPT_IN_BACKWARD]
+            kept = list(newest_first)[:UNITS_KEPT_IN_BACKWARD]
             for each in [each for each in self._recent if self.usages[each].unit not in kept]:
                 self.done_with(each)
 
@@ -194,7 +194,7 @@ class Residency:
 
         budget = self.usages[weights].prefetch_numel
         upcoming: list[ShardedWeights] = []
-        while budget > 0 and len(upcoming) < _MOST_PREFETCHES:
+        while budget > 0 and len(upcoming) < MOST_PREFETCHES:
             successor = self.usages[weights].successors.get(backward, lambda: None)()
             if successor is None or successor not in self.usages:
                 break

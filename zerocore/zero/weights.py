@@ -182,6 +182,7 @@ class ShardedWeights(Weights):
 
     def bind(self, backward: bool) -> None:
         """Give the parameters their elements."""
+        self._check_dtypes()
         self.whole = self._fetch(backward)
         with torch.inference_mode(False):
             for index, entry in self._unpinned():
@@ -208,6 +209,7 @@ class ShardedWeights(Weights):
             parameter.detach().copy_(value.detach())
 
     def settle(self) -> None:
+        self._check_dtypes()
         self.release()
         if self.whole is not None:
             for index in self._edited():
@@ -237,6 +239,18 @@ class ShardedWeights(Weights):
             released.release(parameter, parameter.new_empty(0))
         else:
             released.restore(parameter, self._view(self.whole, index), watch=True)
+
+    def buffers(self) -> list[torch.Tensor]:
+        """The whole weights that are here or on their way, for a memory report."""
+        incoming = self._incoming.outputs if self._incoming else ()
+        return [tensor for tensor in (self.whole, *incoming) if tensor is not None]
+
+    def _check_dtypes(self) -> None:
+        """`Module.to` casts a released parameter without touching its shards."""
+        with released.as_plain_tensors():
+            for entry in self.entries:
+                if entry.parameter.dtype != entry.dtype:
+                    raise _changed(entry, entry.parameter.dtype, entry.shape)
 
     def _fetch(self, backward: bool) -> torch.Tensor:
         with phase("communication"):
@@ -320,8 +334,12 @@ def checked_value(entry: Entry) -> torch.Tensor:
     """The parameter's elements, which must still fit its place in the bucket."""
     value = entry.parameter.detach()
     if value.shape != entry.shape or value.dtype != entry.dtype:
-        raise UnsupportedError(
-            f"{entry.name} changed from {entry.dtype} {list(entry.shape)} to {value.dtype} "
-            f"{list(value.shape)} after `initialize`. Make that change before `initialize`."
-        )
+        raise _changed(entry, value.dtype, value.shape)
     return value
+
+
+def _changed(entry: Entry, dtype: torch.dtype, shape: torch.Size) -> UnsupportedError:
+    return UnsupportedError(
+        f"{entry.name} changed from {entry.dtype} {list(entry.shape)} to {dtype} {list(shape)} "
+        "after `initialize`. Make that change before `initialize`."
+    )

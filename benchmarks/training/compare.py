@@ -1,0 +1,81 @@
+"""Trains one GPT with zerocore and with its peers, in turn, and prints time and memory."""
+
+import argparse
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+
+from contenders import all_contenders
+from measuring import Result, measure
+from workload import Workload
+
+import zerocore
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for field in dataclasses.fields(Workload):
+        kind = {"action": "store_true"} if field.type is bool else {"type": int}
+        parser.add_argument(f"--{field.name}", default=field.default, **kind)
+    parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    return parser.parse_args()
+
+
+def speed_ups(name: str, results: dict[str, Result]) -> list[str]:
+    """How much faster a zerocore row is than the best DeepSpeed of its stage, and than FSDP2."""
+    stage = name.removeprefix("zerocore ")[0]
+    peers = f"DeepSpeed {stage}", "FSDP2, resharded" if stage == "3" else "FSDP2, weights kept"
+    cells = []
+    for peer in peers:
+        times = [each.step_seconds for other, each in results.items() if other.startswith(peer)]
+        is_compared = times and name.startswith("zerocore")
+        cells.append(f"{min(times) / results[name].step_seconds:.2f}x" if is_compared else "")
+    return cells
+
+
+def print_table(results: dict[str, Result], workload: Workload) -> None:
+    columns = ["ms per step", "over the floor", "faster than DeepSpeed", "faster than FSDP2"]
+    columns += ["bytes per parameter per rank", "coordinator", "loss"]
+    print(f"| | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    floor, elements = results.get("floor"), workload.parameters() * workload.ranks
+    for name, result in results.items():
+        coordinating = result.rounds * result.round_seconds / result.step_seconds
+        cells = [
+            name,
+            f"{result.step_seconds * 1000:.0f}",
+            f"{result.step_seconds / floor.step_seconds:.2f}x" if floor else "",
+            *speed_ups(name, results),
+            f"{result.memory / elements:.1f}",
+            f"{coordinating:.1%}" if coordinating else "",
+            "" if name == "floor" else f"{result.loss:.4f}",
+        ]
+        print(f"| {' | '.join(cells)} |")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    workload = Workload(
+        **{f.name: getattr(arguments, f.name) for f in dataclasses.fields(Workload)}
+    )
+    device = zerocore.get_accelerator().device_model()
+    print(f"{workload}\n{workload.parameters():,} parameters on {device}\n", flush=True)
+    results = {
+        name: measure(contender, workload)
+        for name, contender in all_contenders().items()
+        if re.search(arguments.only, name)
+    }
+    print_table(results, workload)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: vars(each) for name, each in results.items()}))
+
+    losses = [result.loss for name, result in results.items() if name != "floor"]
+    tolerance = 3e-2 if workload.bf16 else 1e-3
+    if not all(math.isclose(loss, losses[0], rel_tol=tolerance) for loss in losses):
+        raise SystemExit("The contenders did not reach the same loss.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The channel, the arena, and buffers that are still in flight."""
+
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.parity import (
+    STAGES,
+    TRANSPORTS,
+    Net,
+    adamw,
+    config_for,
+    engine_for,
+    full_weights,
+    plain_loss,
+    seeded,
+    train_engine,
+)
+from zerocore.comm import group as group_module
+from zerocore.comm.arena import Arena
+from zerocore.comm.fabric import get_fabric
+
+
+@pytest.mark.parametrize("same_host", TRANSPORTS)
+def test_messages_of_any_length_arrive(ranks, same_host):
+    def check():
+        fabric = get_fabric()
+        link = fabric.choose_transport(fabric.world, same_host)
+        assert (link is not None) == same_host
+        for length in (0, 400, 507, 508, 509, 300_000):
+            received = fabric.world.channel.exchange(
+                bytes([dist.get_rank()]) * length * dist.get_rank()
+            )
+            assert received == [bytes([rank]) * length * rank for rank in range(3)]
+
+    ranks(3).run(check)
+
+
+def test_arena_blocks_never_overlap_and_are_reused():
+    arena, dice, live = Arena(), random.Random(0), {}
+    for serial in range(2000):
+        block = arena.empty(dice.randint(1, 5000), torch.int32).fill_(serial)
+        live[serial] = block[1:]  # A view keeps it.
+        if len(live) > 8:
+            gone = dice.choice(list(live))
+            assert live.pop(gone).eq(gone).all()
+        if serial % 100 == 0:
+            arena.trim()
+        assert arena.offset_of(block) < 16 * 20_000
+
+
+def train(config):
+    with engine_for(seeded(Net), config, adamw) as engine:
+        return train_engine(engine, plain_loss, 3), full_weights(engine.module)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_backend_that_reads_its_input_late_gives_the_same_bits(ranks, stage):
+    """Each collective runs on its buffers as they are when it is waited for."""
+
+    def late(collective):
+        def start(*buffers, group, async_op):
+            originals = [buffer.clone() for buffer in buffers]
+            collective(*originals, group=group)
+            source = buffers[-1].clone()
+
+            class Work:
+                def wait(self):
+                    same = buffers[-1].view(torch.uint8) == source.view(torch.uint8)
+                    assert same.all(), "the input changed while it was in flight"
+                    buffers[0].copy_(originals[0])
+
+            return Work()
+
+        return start
+
+    def check():
+        expected = train(config_for(stage, 2, {"overlap_comm": False}, same_host_transport=False))
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("_all_gather", "_reduce_scatter"):
+                patch.setattr(group_module, name, late(getattr(group_module, name)))
+            patch.setattr(dist, "all_reduce", late(dist.all_reduce))
+            actual = train(config_for(stage, 2, {"overlap_comm": True}, same_host_transport=False))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_slow_reader_of_shared_memory_gets_the_same_bits(ranks, stage):
+    def check():
+        from zerocore.comm import same_host
+
+        dice, view = random.Random(dist.get_rank()), same_host.view
+
+        def slow_view(*arguments):
+            time.sleep(0.004 if dice.random() < 0.1 else 0)
+            return view(*arguments)
+
+        expected = train(config_for(stage, 2))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(same_host, "view", slow_view)
+            torch.testing.assert_close(train(config_for(stage, 2)), expected, rtol=0, atol=0)
+
+    ranks(3).run(check)

@@ -1,5 +1,6 @@
 """`import deepspeed` under the launcher and `zerocore exec`, beside an installed DeepSpeed."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -114,3 +115,12 @@ def test_exec_passes_on_arguments_and_status():
 def test_exec_names_a_missing_command():
     assert "Cannot run 'no-such-program'" in zerocore("exec", "no-such-program", status=127).stderr
     assert "name a command" in zerocore("exec", "--", status=2).stderr
+
+
+def test_accelerate_launch_finds_it_under_exec():
+    if importlib.util.find_spec("accelerate") is None:
+        pytest.skip("accelerate is not installed")
+    flags = ["--use_deepspeed", "--num_processes", "2", "--main_process_port", "0", "probe.py"]
+    result = zerocore("exec", "--", sys.executable, "-m", "accelerate.commands.launch", *flags)
+    assert findings(result) == [shim_as("0.20.3+zerocore")] * 2
+    assert result.stderr.count(NOTICE) == 1

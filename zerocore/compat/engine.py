@@ -39,7 +39,9 @@ class _StatusOfSavedWeight:
     without attributes. Only their class can answer, and it does so in backward alone.
     """
 
-    def __get__(self, tensor: torch.Tensor | None, owner: type) -> ZeroParamStatus:
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
+        if tensor is None:  # torch.compile looks up each name of the class.
+            return self
         if type(tensor) is torch.Tensor and backward_pass.is_running:
             return ZeroParamStatus.AVAILABLE
         raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")

@@ -112,6 +112,7 @@ def a_leaf_module_is_gathered_as_one():
 def only_saved_weights_gain_a_status():
     config = parity.config_for(3, optimizer={"type": "Adam"})
     deepspeed.initialize(model=parity.Net(), config=config)[0].destroy()
+    assert all(hasattr(torch.Tensor, name) for name in dir(torch.Tensor))  # As Dynamo needs.
     assert not hasattr(torch.ones(1), "ds_status")
     assert not hasattr(torch.nn.Linear(1, 1).weight, "ds_status")
 

@@ -13,8 +13,8 @@ import torch
 from zerocore.config import Config
 from zerocore.memory.model_state import ModelState, gradient_width, owned_numel
 from zerocore.memory.tracing import Event, Mark
-from zerocore.zero.reduction import _MOST_LANDING_BUCKETS, _MOST_WAITING_BUCKETS
-from zerocore.zero.residency import _MOST_PREFETCHES, _UNITS_KEPT_IN_BACKWARD
+from zerocore.zero.reduction import MOST_LANDING_BUCKETS, MOST_WAITING_BUCKETS
+from zerocore.zero.residency import MOST_PREFETCHES, UNITS_KEPT_IN_BACKWARD
 
 # The first, a middle and the last micro-batch of a window each hold something else.
 DISTINCT_MICRO_BATCHES = 3
@@ -125,7 +125,7 @@ class _Gathers:
             self._recent.pop(index, None)
             self._recent[index] = None
             newest_first = dict.fromkeys(self._units[each] for each in reversed(self._recent))
-            kept = list(newest_first)[:_UNITS_KEPT_IN_BACKWARD]
+            kept = list(newest_first)[:UNITS_KEPT_IN_BACKWARD]
             for each in [each for each in self._recent if self._units[each] not in kept]:
                 self.done_with(each)
         if self._frames and not self._is_held(index):
@@ -139,7 +139,7 @@ class _Gathers:
         self._successors[self._last, self._is_backward] = index
         self._last = index
         budget, upcoming = self._budget, []
-        while budget > 0 and len(upcoming) < _MOST_PREFETCHES:
+        while budget > 0 and len(upcoming) < MOST_PREFETCHES:
             if (index, self._is_backward) not in self._successors:
                 break
             index = self._successors[index, self._is_backward]
@@ -168,13 +168,13 @@ class _Reductions:
         trained = {i: bucket for i, bucket in enumerate(state.buckets) if bucket.is_trained}
         self._places = {e.name: (i, e.numel) for i, b in trained.items() for e in b.entries}
         largest = max((bucket.numel for bucket in trained.values()), default=0)
-        self._most_waiting = _MOST_WAITING_BUCKETS * largest
+        self._most_waiting = MOST_WAITING_BUCKETS * largest
         self._waiting: dict[int, list[int]] = {}  # The lengths of the gradients that have arrived.
         self._summed: set[int] = set()
         self._summed_bytes = 0
         self._filled: set[int] = set()
         self._in_flight = 0
-        self._landing: deque[int] = deque(maxlen=_MOST_LANDING_BUCKETS + 1)
+        self._landing: deque[int] = deque(maxlen=MOST_LANDING_BUCKETS + 1)
 
     def now(self, buffers: int = 0) -> tuple[int, int, int]:
         """The columns of `Held`, with `buffers` bytes more."""

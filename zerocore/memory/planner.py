@@ -193,7 +193,10 @@ def _notes(job: Job, given: dict[str, Any], config: Config, traced: Trace | None
         "each host, until `initialize`."
     )
     if traced and not traced.has_loss:
-        yield "Forward returns no loss, so the loss's tensors are not counted. Give labels."
+        yield (
+            "Forward returns no loss, so the loss's tensors are not counted. Give labels among "
+            "the inputs, or pass `loss`."
+        )
     elif traced and traced.output_bytes:
         yield f"A script that keeps forward's outputs needs {show_size(traced.output_bytes)} more."
     if config.optimizer is None:

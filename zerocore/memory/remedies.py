@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zerocore.config import BatchSizes, Config
 from zerocore.config.loading import review_config
 from zerocore.memory.job import Job, Peak
+from zerocore.memory.recompute import candidate_blocks
 
 _LARGEST_MICRO_BATCH = 2**24
 _MOST_REMEDIES = 4
@@ -56,7 +57,7 @@ def find_remedies(
     samples = batch.micro * batch.accumulation_steps
     sizes = [size for size in range(batch.micro, 0, -1) if samples % size == 0]
     found = []
-    for costs, changes in _options(config):
+    for costs, changes in _options(job, config):
         changed = checked(with_changes(given, changes))
         if not limits.admit(job.floor(changed)):
             continue
@@ -115,14 +116,14 @@ def checked(given: dict[str, Any]) -> Config:
     return config
 
 
-def _options(config: Config) -> Iterator[tuple[tuple[float, ...], dict[str, Any]]]:
+def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict[str, Any]]]:
     """Each setting of stage, offload and checkpointing that saves at least what the config does."""
     zero, section = config.zero_optimization, config.activation_checkpointing
     switches: list[dict[str, Any]] = [{}]
-    if not section.enabled:
-        switches.append({"activation_checkpointing.enabled": True})
-    elif section.every > 1:
-        switches.append({"activation_checkpointing.every": 1})
+    if candidate_blocks(job.model, section):
+        on = {} if section.enabled else {"activation_checkpointing.enabled": True}
+        everywhere = {"activation_checkpointing.every": 1} if section.every > 1 else {}
+        switches += filter(None, [on | everywhere])
 
     for stage, offloads, switch in itertools.product(range(zero.stage, 4), range(3), switches):
         if stage < _FIRST_STAGE_FOR_OFFLOADS[offloads]:

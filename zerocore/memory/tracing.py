@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from zerocore.config import Config
 from zerocore.errors import UsageError
+from zerocore.memory.fake_ops import FakeOps
 from zerocore.memory.gpu_kernels import gpu_kernels
 from zerocore.memory.models import Input, copy_as_fake
 from zerocore.memory.recompute import Recomputation
@@ -85,7 +86,7 @@ def trace(
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     model = copy_as_fake(model, fake_mode, weight_dtype(config))
     Recomputation(model, config)
-    recorder = _Recorder(model)
+    recorder = _Recorder(model, FakeOps(fake_mode))
     floats = (p.dtype for p in model.parameters() if p.is_floating_point())
     float_dtype = next(floats, torch.float32)
     dtype = autocast_dtype(config)
@@ -119,8 +120,9 @@ class _Allocation:
 class _Recorder(TorchDispatchMode):
     """Logs marks, and the birth and death of each storage that an op makes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, ops: FakeOps) -> None:
         super().__init__()
+        self._ops = ops
         self.live_bytes = 0
         self._log: list[Mark | tuple[_Allocation, int]] = []
         self._live: dict[int, _Allocation] = {}
@@ -140,8 +142,6 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return args[0].fake_device if hasattr(args[0], "fake_device") else func(*args)
-        if func is torch.ops.aten.rand.default and not args[0]:
-            return torch.tensor(1.0)  # LayerDrop compares it with a rate; every layer is to run.
         addresses = [_address(tensor) for tensor in _tensors(args)]
         if not func.is_view:
             for address in addresses:
@@ -149,7 +149,7 @@ class _Recorder(TorchDispatchMode):
                     self.mark(Event.USE, self._parameters[address])
         if func is torch.ops.aten.copy_.default and args[0].untyped_storage() in host_storages:
             self._live[addresses[0]].kind = Kind.ON_HOST
-        result = func(*args, **(kwargs or {}))
+        result = self._ops.run(func, args, kwargs or {})
         for tensor in _tensors([result]):
             address = _address(tensor)
             if address and address not in addresses and address not in self._live:
@@ -163,7 +163,7 @@ class _Recorder(TorchDispatchMode):
             if isinstance(item, Mark):
                 marks.append(item)
                 sizes.append([now.copy(), now.copy()])
-                # The engine takes the gradient over, so it must not count twice.
+                # From here on the gradient is the engine's, and must not count twice.
                 if item.event is Event.GRADIENT:
                     sizes[-1][1] = [0] * len(Kind)
                 continue

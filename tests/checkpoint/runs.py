@@ -1,6 +1,7 @@
 """Small training runs with every kind of state, and reading that state back. For the ranks."""
 
 import contextlib
+import copy
 import random
 
 import numpy as np
@@ -15,6 +16,7 @@ from zerocore.data import RepeatingLoader
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 10, "loss_scale_window": 2}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+ZENFLOW = OFFLOAD | {"zenflow": {"topk_ratio": 0.25, "update_interval": 2, "overlap_step": True}}
 
 
 class Counter(nn.Module):
@@ -27,7 +29,7 @@ class Counter(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        self.mean.lerp_(x.detach().float().mean(0), 0.5)
+        self.mean.lerp_(x.detach().to(self.mean.dtype).mean(0), 0.5)
         return x - self.mean.to(x.dtype) + 0.01 * self.calls
 
     def get_extra_state(self):
@@ -103,9 +105,10 @@ def state_of(engine):
     """All that does not depend on the shape of the job, read from the live pieces."""
     state = {"steps": engine.global_steps, "samples": engine.global_samples, "lr": engine.get_lr()}
     for piece in engine.sharded.pieces():
-        for key, value in {"master": piece.master, **piece.state}.items():
-            is_flat = piece.is_per_element(value)
-            state[piece.entry.name, key] = piece.assemble(value).cpu() if is_flat else float(value)
+        own = engine.shard_optimizer.snapshot(piece)
+        for key, flat in {"master": own.master, **own.elements}.items():
+            state[piece.entry.name, key] = piece.assemble(flat).cpu()
+        state.update({(piece.entry.name, key): copy.deepcopy(v) for key, v in own.shared.items()})
     trained = {piece.entry.name for piece in engine.sharded.pieces()}
     frozen = {name: w.float() for name, w in weights_of(engine).items() if name not in trained}
     return state | frozen

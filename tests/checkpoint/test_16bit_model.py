@@ -1,9 +1,14 @@
+"""Whole weights from a running engine."""
+
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file, save_model
 
 from tests.checkpoint.runs import BF16, Zoo, assert_same, started, train, weights_of
 from tests.parity import config_for
+from tests.ranks import logged
+from zerocore.errors import UsageError
 
 GATHER = {"stage3_gather_16bit_weights_on_model_save": True}
 
@@ -26,3 +31,32 @@ def test_the_file_loads_into_a_plain_model(ranks, tmp_path, stage, same_host):
     assert_same(dict(model.named_parameters()), weights)
     assert saved["head.weight"].data_ptr() == saved["stem.weight"].data_ptr()
     assert list(trained) == [name for name in saved if not name.startswith("blocks.1.")]
+
+
+def test_stage_3_without_the_gather_setting_says_so(ranks, tmp_path):
+    def run():
+        with started(config_for(3)) as engine, logged() as messages:
+            assert engine.save_16bit_model(tmp_path) is False
+        return messages
+
+    assert "stage3_gather_16bit_weights_on_model_save" in ranks(2).run(run)[0][0]
+    assert not list(tmp_path.iterdir())
+
+
+def test_empty_placeholders_cannot_be_saved_by_mistake(ranks, tmp_path):
+    def run():
+        with started(config_for(3)) as engine:
+            block, path = engine.module.blocks[0], tmp_path / str(dist.get_rank())
+            for save in (
+                lambda: torch.save(block, path),
+                lambda: torch.save(engine.state_dict(), path),
+                lambda: torch.save(
+                    {k: v.cpu().clone() for k, v in block.state_dict().items()}, path
+                ),
+                lambda: save_file(block.state_dict(), path),
+                lambda: save_model(block, path),
+            ):
+                with pytest.raises(UsageError, match="is sharded across ranks"):
+                    save()
+
+    ranks(2).run(run)

@@ -61,7 +61,7 @@ def frozen_elements(
     model: ShardedModel,
 ) -> Iterator[tuple[Entry, slice, torch.Tensor, tuple[int, ...]]]:
     """Each untrained parameter: the range that this rank keeps, its values, and who else does."""
-    bucketed = set()
+    bucketed: set[Entry] = set()
     for weights in model.weights:
         bucketed.update(weights.entries)
         if not weights.plan.is_trained:

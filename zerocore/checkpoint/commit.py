@@ -51,7 +51,7 @@ def commit(team: Team, destination: Destination, slices: Iterable[Slice]) -> Non
     generation = destination.folder / max(name for name, _ in surveys)
     published = {name: tag for _, found in surveys for name, tag in found.items()}
 
-    team.run(lambda: keeper.clean({*published, generation.name}))
+    team.run(lambda: keeper.clean(set(published)))
     with ExitStack() as lock:
         try:
             team.run(lambda: keeper.begin(generation, lock))
@@ -61,6 +61,7 @@ def commit(team: Team, destination: Destination, slices: Iterable[Slice]) -> Non
         except CheckpointError:
             with suppress(CheckpointError):  # Then the new generation may be in use, and stays.
                 team.run(keeper.withdraw)
+                team.run(lock.close)
                 team.run(lambda: keeper.discard(generation))
             raise
     others = {name for name, tag in published.items() if tag != destination.folder.name}
@@ -119,7 +120,7 @@ class _Keeper:
         if destination.save_latest:
             files[destination.root / folder.LATEST] = destination.tag.encode()
         for path, content in files.items():
-            stem = f"{path.name}.rank{self._rank}"
+            stem = f"{folder.DRAFTS}/{path.name}.rank{self._rank}"
             self._drafts[path] = _write(generation / f"{stem}.new", content)
             if path.exists():
                 self._undo[path] = _write(generation / f"{stem}.old", path.read_bytes())
@@ -136,7 +137,7 @@ class _Keeper:
     def withdraw(self) -> None:
         for path in reversed(self._touched):
             if path in self._undo:
-                folder.replace(self._undo.pop(path), path)
+                folder.replace(self._undo[path], path)
             else:
                 path.unlink(missing_ok=True)
                 folder.sync_folder(path.parent)
@@ -150,8 +151,6 @@ class _Keeper:
         if not self._is_on_duty:
             return
         try:
-            for copy in self._undo.values():
-                copy.unlink()
             folder.sweep(self._parent, keep)
             if keep_last is not None:
                 folder.prune(self._parent, keep_last, folder.find_tag(self._destination.root, None))

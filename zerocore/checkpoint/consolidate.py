@@ -44,11 +44,13 @@ def consolidated_state_dict(
         return None
 
     state = engine.module.state_dict(keep_vars=True)
-    parameters = {id(entry.parameter) for entry in model.entries}
+    # A `state_dict` of the model's own may rename parameters, or detach them.
+    keys = {name: id(e.parameter) for e in model.entries for name in (e.name, *e.aliases)}
+    parameters = set(keys.values())
     for name, value in list(state.items()):
-        if id(value) in values:
-            state[name] = values[id(value)]
-        elif id(value) in parameters:
+        if (key := keys.get(name, id(value))) in values:
+            state[name] = values[key]
+        elif key in parameters:
             del state[name]
         elif torch.is_tensor(value):
             state[name] = value.detach().to("cpu", copy=True)

@@ -193,8 +193,9 @@ class CheckpointMethods(TrainingState):
         is_first = place_in_job(self.topology) == (0, 0)
 
         def choose() -> tuple[Path, str] | None:
-            found = folder.find_tag(root, tag) if is_first else None
-            return found and (found.relative_to(root), Reader(found).manifest.generation)
+            if not is_first or (found := folder.find_tag(root, tag)) is None:
+                return None
+            return (found.relative_to(root), Reader(found).manifest.generation)
 
         choice = next(filter(None, team.share(choose).values()), None)
         if choice is None:

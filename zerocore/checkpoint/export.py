@@ -222,10 +222,10 @@ def _write_pickle(
 
 
 def _write_model_config(reader: Reader, path: Path, dtype: torch.dtype) -> None:
-    """Write a Hugging Face model's config, unless the user has put one there."""
+    """Write a Hugging Face model's config. One that is there already only gets the dtype."""
     for record in reader.manifest.records:
-        if (record.kind, record.name) == ("object", "model_config") and not path.exists():
-            config = json.loads(reader.read_object(record))
+        if (record.kind, record.name) == ("object", "model_config"):
+            config = json.loads(path.read_bytes() if path.exists() else reader.read_object(record))
             config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(dtype)
             _write_json(path, config)
 

@@ -22,7 +22,8 @@ from zerocore.errors import CheckpointError
 Folder = str | os.PathLike[str]
 
 LATEST = "latest"
-_LOCK = "saving"
+DRAFTS = "drafts"  # In a generation, until the sweep that ends its save.
+_LOCK = f"{DRAFTS}/lock"
 
 
 def tag_folder(root: Path, tag: str) -> Path:
@@ -123,13 +124,13 @@ def sync_folder(path: Path) -> None:
 @contextmanager
 def writing(generation: Path) -> Iterator[None]:
     """Make a generation's folder, and keep other saves from sweeping it during the block."""
-    make_folder(generation)
+    make_folder(generation / DRAFTS)
     with open(generation / _LOCK, "a+b") as file:
         with suppress(OSError):  # Not every file system has locks.
             fcntl.flock(file, fcntl.LOCK_SH)
         yield
-    with suppress(OSError):
-        (generation / _LOCK).unlink()
+        with suppress(OSError):  # Closing is not enough if a loader has forked meanwhile.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def generations(parent: Path) -> list[Path]:
@@ -159,8 +160,13 @@ def is_published(generation: Path) -> bool:
 def sweep(parent: Path, keep: Collection[str]) -> None:
     """Delete the garbage of all tags in `parent`, except the generations named in `keep`."""
     for generation in generations(parent):
-        if not (generation.name in keep or _is_locked(generation) or is_published(generation)):
+        if _is_locked(generation):
+            continue
+        if generation.name not in keep and not is_published(generation):
             discard(generation)
+        elif (generation / DRAFTS).exists():
+            with suppress(FileNotFoundError):  # Another node was faster.
+                shutil.rmtree(generation / DRAFTS)
 
 
 def prune(parent: Path, keep_last: int, latest: Path | None) -> None:

@@ -4,6 +4,7 @@ import pickle
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from zerocore.checkpoint.training_state import Progress
 from zerocore.checkpoint.writer import Slice
 from zerocore.errors import CheckpointError
 from zerocore.log import logger
+from zerocore.zero.layout import overlap
 
 # DeepSpeed's own keys in a model file. Any other is the script's `client_state`.
 _ENGINE_KEYS = {
@@ -94,10 +96,10 @@ class _DeepSpeedCheckpoint:
             logger.warning("%s is of stage 0, so its optimizer state is left behind.", tag)
 
     def slices(self) -> Iterator[Slice]:
-        trained = set()
+        trained, cut = set(), self._cut_by_tensor if self._stage == 3 else self._cut_by_group
         for index, shapes in enumerate(self._model["param_shapes"] if self._stage else ()):
             trained.update(shapes)
-            for name, fragments in self._fragments(index, shapes):
+            for name, fragments in zip(shapes, cut(index, shapes), strict=True):
                 yield from self._trained(name, shapes[name], index, fragments)
         for name, value in self._model["module"].items():
             if name not in trained and name not in self._model["shared_params"]:
@@ -109,25 +111,34 @@ class _DeepSpeedCheckpoint:
         return self._optimizers[rank][key]
 
     def _inner(self, rank: int) -> dict[str, Any]:
-        """The `state_dict` of the optimizer that ZeRO wrapped. Its parameters are the partitions."""
+        """The `state_dict` of the optimizer that ZeRO wrapped, over the flat partitions."""
         key = "optimizer_state_dict" if self._stage == 3 else "base_optimizer_state"
         return self._optimizers[rank][key]
 
-    def _fragments(
-        self, index: int, shapes: dict[str, Any]
-    ) -> Iterator[tuple[str, list[_Fragment]]]:
-        """Stages 1 and 2 cut a group's flat buffer, and record where; stage 3 cuts each tensor."""
+    def _cut_by_tensor(self, index: int, shapes: dict[str, Any]) -> Iterator[list[_Fragment]]:
+        """Stage 3 gives each rank an equal, padded part of each parameter."""
         ranks, offset = range(len(self._optimizers)), 0
-        for name, shape in shapes.items():
-            if self._stage == 3:
-                length = -(-shape.numel() // len(ranks))
-                sizes = [max(0, min(length, shape.numel() - rank * length)) for rank in ranks]
-                yield name, [_Fragment(rank, offset, sizes[rank]) for rank in ranks]
-                offset += length
-            else:
-                found = [each["param_slice_mappings"][index].get(name) for each in self._optimizers]
-                fragments = [_Fragment(r, at.start, at.numel) for r, at in enumerate(found) if at]
-                yield name, fragments or [_Fragment(0, 0, 0)]
+        for shape in shapes.values():
+            length = -(-shape.numel() // len(ranks))
+            yield [
+                _Fragment(r, offset, len(range(shape.numel())[r * length :][:length]))
+                for r in ranks
+            ]
+            offset += length
+
+    def _cut_by_group(self, index: int, shapes: dict[str, Any]) -> Iterator[list[_Fragment]]:
+        """Stages 1 and 2 cut a group's flat buffer.
+
+        The `param_slice_mappings` that they save are wrong under `round_robin_gradients`.
+        """
+        sizes = [len(self._masters(rank)[index]) for rank in range(len(self._optimizers))]
+        partitions = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        paddings, start = self._optimizers[0].get("param_alignment_paddings"), 0
+        for position, shape in enumerate(shapes.values()):
+            span = range(start, start + shape.numel())
+            parts = [overlap(partition, span)[0] for partition in partitions]
+            yield [_Fragment(r, part.start, part.stop - part.start) for r, part in enumerate(parts)]
+            start = span.stop + (paddings[index][position] if paddings else 0)
 
     def _trained(
         self, name: str, shape: torch.Size, index: int, fragments: list[_Fragment]

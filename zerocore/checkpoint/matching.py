@@ -51,7 +51,8 @@ class Matching:
 
     def match_model(self, strict: bool) -> None:
         """Fill `parameters` and `buffers`, or raise if the checkpoint is of another model."""
-        missing, untrained = [], []
+        missing: list[str] = []
+        untrained: list[str] = []  # Missing too, but expected to be after a partial save.
         for entry in self._model.entries:
             record = self.find("parameter", entry.name, *entry.aliases)
             if record is None:

@@ -46,6 +46,7 @@ class Reader:
         self._device = device
         self._trust_pickles = trust_pickles
         self._present: dict[str, bool] = {}
+        self._buffer = torch.empty(0, dtype=torch.uint8, device=_HOST)
 
     def dtype(self, record: Record, array: str = "value") -> torch.dtype:
         """The dtype in which an array is stored."""
@@ -55,7 +56,10 @@ class Reader:
     def runs(
         self, record: Record, array: str = "value", elements: slice = _ALL
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """A range of an array in short runs, each with its position in the range."""
+        """A range of an array in short runs, each with its position in the range.
+
+        A run is valid only until the next is read.
+        """
         stored, first = record.arrays[array], elements.start or 0
         last = stored.numel if elements.stop is None else elements.stop
         for chunk, start, stop in stored.cover(first, last, self._is_present):
@@ -121,7 +125,10 @@ class Reader:
 
     def _read_chunk(self, chunk: Chunk, record: Record, array: str) -> torch.Tensor:
         path, dtype = self._data / chunk.file, self.dtype(record, array)
-        values = torch.empty(chunk.stop - chunk.start, dtype=dtype, device=_HOST)
+        size = (chunk.stop - chunk.start) * dtype.itemsize
+        if len(self._buffer) < size:
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=_HOST)
+        values = self._buffer[:size].view(dtype)
         data = as_bytes(values)
         with open(path, "rb") as file:
             file.seek(chunk.offset)

@@ -15,7 +15,7 @@ from zerocore.checkpoint.tensors import DTYPES
 from zerocore.checkpoint.training_state import TrainingState
 from zerocore.errors import CheckpointError
 from zerocore.log import is_first_rank, logger
-from zerocore.optim.interface import PieceState, ShardOptimizer
+from zerocore.optim.interface import PENDING_MASTER, PieceState
 from zerocore.zero.bucket import Piece
 
 # The settings of a parameter group that belong to its scheduler, where there is one.
@@ -78,7 +78,7 @@ class Restoration:
         if (optimizer := engine.shard_optimizer) is not None:
             optimizer.load_shared_state(self._optimizer["shared"] if self._optimizer else {})
             for piece in engine.sharded.pieces():
-                optimizer.restore(piece, self._piece_state(piece, optimizer))
+                optimizer.restore(piece, self._piece_state(piece, optimizer.snapshot(piece)))
                 if self._keeps_window:
                     self._restore_gradients(piece)
             for index, settings in self._settings.items():
@@ -174,24 +174,36 @@ class Restoration:
             if record := parameters.get(entry):
                 yield record, "value", elements
 
-    def _piece_state(self, piece: Piece, optimizer: ShardOptimizer) -> PieceState:
-        reader, record = self._reader, self._found.parameters.get(piece.entry)
+    def _piece_state(self, piece: Piece, old: PieceState) -> PieceState:
+        """The state to restore. It is read into the tensors of the old one, to need no memory."""
+        reader, record, master = self._reader, self._found.parameters.get(piece.entry), old.master
         if record is None:
-            return PieceState(optimizer.snapshot(piece).master, {}, {})
-        master = reader.read(record, "value", piece.elements)
-        if self._options.custom_load_fn is not None:
-            # Its weights stand. Where they are the saved ones, the master regains its precision.
-            current = optimizer.snapshot(piece).master.cpu()
-            is_saved = master.to(piece.entry.flat_dtype) == current.to(piece.entry.flat_dtype)
-            master = torch.where(is_saved, master, current)
-        elif self._optimizer and "master" in record.arrays:
-            reader.read_into(master, record, "master", piece.elements)
-        elements = {
-            array.removeprefix(STATE_PREFIX): reader.read(record, array, piece.elements)
-            for array in record.arrays
-            if self._optimizer and array.startswith(STATE_PREFIX)
-        }
+            return PieceState(master, {}, {})
+        elements = self._elements(piece, record, old) if self._optimizer else {}
+        if self._options.custom_load_fn is None:
+            for array in ("value", "master") if self._optimizer else ("value",):
+                if array in record.arrays:
+                    reader.read_into(master, record, array, piece.elements)
+        else:  # Its weights stand. Where they are the saved ones, the master regains its precision.
+            elements.pop(PENDING_MASTER, None)
+            saved, dtype = reader.read(record, "value", piece.elements), piece.entry.flat_dtype
+            saved = saved.to(master)
+            master = torch.where(saved.to(dtype) == master.to(dtype), saved, master)
         return PieceState(master, elements, self._shared.get(piece.entry, {}))
+
+    def _elements(self, piece: Piece, record: Record, old: PieceState) -> dict[str, torch.Tensor]:
+        elements = {}
+        for array in record.arrays:
+            if array.startswith(STATE_PREFIX):
+                key, dtype = array.removeprefix(STATE_PREFIX), self._reader.dtype(record, array)
+                if dtype == self._reader.dtype(record):  # Then it follows the master's precision.
+                    dtype = old.master.dtype
+                flat = old.elements.get(key)
+                if flat is None or flat.dtype != dtype:
+                    flat = torch.empty_like(old.master, dtype=dtype)
+                self._reader.read_into(flat, record, array, piece.elements)
+                elements[key] = flat
+        return elements
 
     def _held_gradient(self, piece: Piece) -> Record | None:
         record = self._found.parameters.get(piece.entry)

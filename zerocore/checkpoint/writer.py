@@ -70,6 +70,7 @@ class Contents:
 
 def write_slices(generation: Path, rank: int, slices: Iterable[Slice]) -> Contents:
     """Write and sync this rank's files."""
+    generation.mkdir(parents=True, exist_ok=True)  # NFS may not show the keeper's folder yet.
     contents = Contents()
     for index, batch in enumerate(_batches(slices)):
         _write_file(generation / f"rank{rank:05}-{index:03}.safetensors", batch, contents)

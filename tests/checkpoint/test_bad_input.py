@@ -144,6 +144,21 @@ def test_wrong_arguments_write_nothing(ranks, tmp_path):
     assert files_in(tmp_path) == []
 
 
+def test_a_dtype_that_cannot_be_stored(ranks, tmp_path):
+    def run():
+        with started(config_for(1), make_model=with_exponents) as engine:
+            with pytest.raises(CheckpointError, match=r"exponents is torch\.float8_e8m0fnu"):
+                engine.save_checkpoint(tmp_path)
+            engine.save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+
+    def with_exponents():
+        model = torch.nn.Linear(8, 8)
+        model.exponents = torch.nn.Parameter(torch.ones(2).to(torch.float8_e8m0fnu), False)
+        return model
+
+    ranks(1).run(run)
+
+
 def test_ranks_that_do_not_share_the_folder(ranks, tmp_path):
     def run():
         with pytest.raises(CheckpointError, match="use_node_local_storage"):

@@ -63,6 +63,14 @@ def test_load_says_what_to_run(ranks, copy):
     )
 
 
+def test_stage_0_gives_its_weights(copy, tmp_path, capsys):
+    content = torch.load(copy / MODEL_FILE) | {"ds_config": {}, "param_shapes": None}
+    torch.save(content, copy / MODEL_FILE)
+    assert main(["convert", str(copy), str(tmp_path / "out")]) == 0
+    assert "optimizer state is left behind" in capsys.readouterr().err
+    assert_same(get_fp32_state_dict_from_zero_checkpoint(tmp_path / "out"), dict(content["module"]))
+
+
 class Calls:
     def __init__(self, function, path):
         self.call = function, (str(path),)

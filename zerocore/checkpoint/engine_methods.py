@@ -195,7 +195,7 @@ class CheckpointMethods(TrainingState):
         def choose() -> tuple[Path, str] | None:
             if not is_first or (found := folder.find_tag(root, tag)) is None:
                 return None
-            return (found.relative_to(root), Reader(found).manifest.generation)
+            return found.relative_to(root), Reader(found).manifest.generation
 
         choice = next(filter(None, team.share(choose).values()), None)
         if choice is None:

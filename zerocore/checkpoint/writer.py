@@ -10,7 +10,7 @@ import torch
 from zerocore.checkpoint import objects
 from zerocore.checkpoint.folder import durable_file
 from zerocore.checkpoint.manifest import Array, Chunk, DataFile, Record, checksum
-from zerocore.checkpoint.tensors import as_bytes, dtype_name, safetensors_header
+from zerocore.checkpoint.tensors import CODES, as_bytes, dtype_name, safetensors_header
 from zerocore.errors import CheckpointError
 
 # A chunk is what a rank copies to the host at once, and the least that a reader can verify.
@@ -33,6 +33,11 @@ class Slice:
     @classmethod
     def of(cls, record: Record, array: str, numel: int, start: int, flat: torch.Tensor) -> "Slice":
         """The elements `flat`, which begin at `start`."""
+        if flat.dtype not in CODES:
+            raise CheckpointError(
+                f"{record.name} is {flat.dtype}, which a checkpoint cannot hold. If it is frozen, "
+                "pass exclude_frozen_parameters=True."
+            )
         return cls(record, array, dtype_name(flat.dtype), numel, start, flat.detach())
 
     @classmethod

@@ -1,6 +1,6 @@
 """Times ZenFlow against synchronous offload, ours and DeepSpeed's, and counts its transfers.
 
-    python -m benchmarks.zenflow [--tokens N] [--bf16]
+    python benchmarks/zenflow.py [--tokens N] [--bf16]
 
 One rank trains on one thread, and ZenFlow's worker has a second core. DeepSpeed joins if it is
 installed. benchmarks/zenflow_quality.py compares the losses that the two ways of training reach.
@@ -9,6 +9,7 @@ installed. benchmarks/zenflow_quality.py compares the losses that the two ways o
 import argparse
 import importlib
 import importlib.metadata
+import os
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from zerocore.zero.host_copies import host_copies
 
 WINDOW = 4
 ZENFLOW = {"topk_ratio": 0.1, "update_interval": WINDOW, "overlap_step": True}
+TIMES = ("step", "in step()", "waiting")
 SYNCHRONOUS, OVERLAPPED, DEEPSPEED = "synchronous offload", "ZenFlow", "DeepSpeed ZeRO-Offload"
 
 
@@ -50,7 +52,11 @@ def build(name: str, options: argparse.Namespace) -> tuple[Any, int]:
         "bf16": {"enabled": options.bf16},
         "zero_optimization": zero | ({"zenflow": ZENFLOW} if name == OVERLAPPED else {}),
     }
-    library = importlib.import_module("deepspeed") if name == DEEPSPEED else zerocore
+    library = zerocore
+    if name == DEEPSPEED:
+        # One rank, without the shared memory that it would leave behind.
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="0")
+        library = importlib.import_module("deepspeed")
     engine, *_ = library.initialize(model=model, model_parameters=model.parameters(), config=config)
     return engine, sum(parameter.nbytes for parameter in model.parameters())
 
@@ -101,13 +107,11 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
 
     print(f"\n{get_accelerator().device_model()}, {vars(options)}")
     for name, means in results.items():
-        times = (f"{key} {1000 * means[key]:.1f} ms" for key in means if key != "transfers")
+        times = (f"{key} {1000 * means[key]:.1f} ms" for key in TIMES if key in means)
         print(f"{name:23} {', '.join(times)}")
     ours, plain = results[OVERLAPPED], results[SYNCHRONOUS]
     print(f"Waiting: {ours['waiting'] / plain['waiting']:.1%} of synchronous offload's")
-    print(
-        f"Transfers: {ours['transfers']:.3f} model sizes a step, against {plain['transfers']:.3f}"
-    )
+    print(f"Transfers: {ours['transfers']:.3f} models a step, against {plain['transfers']:.3f}")
     for name in results.keys() - {OVERLAPPED}:
         print(f"Speed: {results[name]['step'] / ours['step']:.2f}x that of {name}")
     return results

@@ -14,7 +14,7 @@ import zerocore
 
 MODEL = "distilbert/distilgpt2"
 BASELINE, ZENFLOW = "Synchronous AdamW", "ZenFlow"
-HELD_OUT_TOKENS = 2048
+HELD_OUT_TOKENS = 1024
 EVALUATIONS = 5
 
 Curve = dict[int, float]
@@ -24,7 +24,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=2)
-    parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
+    parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=1e-4, help="it falls linearly to zero")
     parser.add_argument("--topk-ratio", type=float, default=0.1)
     parser.add_argument("--update-interval", type=int, default=4)
@@ -56,7 +56,7 @@ def fine_tune(name: str, options: argparse.Namespace) -> Iterator[tuple[int, flo
         config={"train_batch_size": options.batch, "zero_optimization": zero},
     )
     rows, kept_back = sequences(options.length).to(engine.device), HELD_OUT_TOKENS // options.length
-    held_out, batches = rows[:kept_back].chunk(8), rows[kept_back:].split(options.batch)
+    held_out, batches = rows[:kept_back].chunk(4), rows[kept_back:].split(options.batch)
 
     def held_out_loss() -> float:
         with torch.no_grad():
@@ -95,9 +95,7 @@ def main() -> None:
     }
     for step, expected in curves[BASELINE].items():
         loss = curves[ZENFLOW][step]
-        print(
-            f"step {step:4}  AdamW {expected:.4f}  ZenFlow {loss:.4f}  {loss / expected - 1:+.2%}"
-        )
+        print(f"{step:4}  AdamW {expected:.4f}  ZenFlow {loss:.4f}  {loss / expected - 1:+.2%}")
     if options.plot:
         plot(curves, options.plot)
 

@@ -1,6 +1,7 @@
 """Training with the engine and with the serial reference side by side. It runs on the ranks."""
 
 import contextlib
+import copy
 import math
 import random
 import time
@@ -149,3 +150,11 @@ def pair_for(config, model=None):
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     with probe_engine(config, model) as engine:
         yield Pair(engine, config, start)
+
+
+def whole_state(engine):
+    """A copy of all that this rank's optimizer knows, and of the learning rates."""
+    optimizer, pieces = engine.shard_optimizer, engine.sharded.pieces()
+    states = {piece.entry.name: vars(optimizer.snapshot(piece)) for piece in pieces}
+    weights = [each.kept for each in engine.sharded.weights]
+    return copy.deepcopy([states, weights, optimizer.shared_state(), engine.get_lr()])

@@ -170,14 +170,20 @@ def host_bytes(plans: Sequence[BucketPlan]) -> int:
     """What offload puts in one rank's host memory, with Adam and fp32 gradients."""
     total = 0
     for plan in plans:
-        offload, width = plan.offload, plan.dtype.itemsize
-        if offload.weights:
-            total += plan.numel // plan.sharding.weight_shards * width
-        if offload.state and plan.is_trained:
-            wide_copies = (plan.dtype != plan.master_dtype) + offload.gradient + _OPTIMIZER_STATES
-            per_element = wide_copies * plan.master_dtype.itemsize + width * (not offload.weights)
-            total += plan.numel // plan.sharding.state_shards * per_element
+        if plan.offload.weights:
+            total += plan.numel // plan.sharding.weight_shards * plan.dtype.itemsize
+        if plan.offload.state and plan.is_trained:
+            total += plan.numel // plan.sharding.state_shards * _state_bytes_per_element(plan)
     return total
+
+
+def _state_bytes_per_element(plan: BucketPlan) -> int:
+    offload, is_narrow = plan.offload, plan.dtype != plan.master_dtype
+    has_master = is_narrow or not offload.weights or not offload.gradient
+    has_mirror = is_narrow and not (offload.weights and offload.gradient)
+    # The gradient, or ZenFlow's sum of them. With overlap there is a second sum, and master.
+    wide_copies = has_master + _OPTIMIZER_STATES + 1 + 2 * offload.overlap
+    return wide_copies * plan.master_dtype.itemsize + has_mirror * plan.dtype.itemsize
 
 
 def check_host_memory(world: Coordinator, plans: Sequence[BucketPlan]) -> None:

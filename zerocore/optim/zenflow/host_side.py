@@ -29,12 +29,12 @@ class HostBuffers:
     rounded: torch.Tensor | None  # `result` in 16 bits, if the weights are.
 
     @classmethod
-    def allocate(cls, bucket: ZenFlowBucket, overlap: bool) -> "HostBuffers":
+    def allocate(cls, bucket: ZenFlowBucket) -> "HostBuffers":
         """Buffers around the bucket's master, with zeros for the moments and sums."""
         master, plan = bucket.master, bucket.weights.plan
         exp_avg, exp_avg_sq, window_sum = (torch.zeros_like(master) for _ in range(3))
         result, closed_sum, rounded = master, window_sum, None
-        if overlap:
+        if plan.offload.overlap:
             result, closed_sum = bucket.empty_master().copy_(master), torch.zeros_like(master)
         if plan.dtype != master.dtype:
             rounded = get_accelerator().empty_host(len(master), plan.dtype, plan.offload.pin_state)

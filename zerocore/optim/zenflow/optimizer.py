@@ -11,12 +11,12 @@ from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ZerocoreError
 from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
-from zerocore.optim.interface import PieceState, ShardOptimizer
+from zerocore.optim.interface import PENDING_MASTER, PieceState, ShardOptimizer
 from zerocore.optim.zenflow.ferry import Ferry
 from zerocore.optim.zenflow.host_side import HostSide
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
-from zerocore.optim.zenflow.split import PENDING, Split
+from zerocore.optim.zenflow.split import Split
 from zerocore.optim.zenflow.worker import BackgroundWorker, Worker
 from zerocore.zero.bucket import Bucket, Piece
 from zerocore.zero.model import ShardedModel
@@ -37,11 +37,11 @@ class ZenFlow(ShardOptimizer):
         super().__init__(source, model)
         self.config = config
         self.position = Position()
-        overlap = config.overlap_step
-        self.worker = BackgroundWorker(config.pt_reserved_cores_perc) if overlap else Worker()
+        training_share = config.pt_reserved_cores_perc
+        self.worker = BackgroundWorker(training_share) if config.overlap_step else Worker()
         self._ferry = Ferry(any(each.weights.plan.offload.pin_state for each in model.buckets))
         self._splits: dict[Bucket, Split] = {
-            bucket: Split(bucket, self.worker, self._ferry, overlap, config.offload)
+            bucket: Split(bucket, self.worker, self._ferry, config.offload)
             for bucket in cast(list[ZenFlowBucket], model.buckets)
         }
         model.on_close.callback(self._close)
@@ -102,7 +102,7 @@ class ZenFlow(ShardOptimizer):
 
     def exported_master(self, piece: Piece) -> torch.Tensor:
         state = self.snapshot(piece)
-        return state.elements.get(PENDING, state.master)
+        return state.elements.get(PENDING_MASTER, state.master)
 
     def shared_state(self) -> dict[str, Any]:
         return {"zenflow.position": asdict(self.position)}
@@ -151,8 +151,8 @@ class ZenFlow(ShardOptimizer):
                 voters += weight
                 ayes += weight * selection.votes(self.position.window_length)
         tallies = self.model.topology.gather_everywhere("step", (ayes, voters)).values()
-        ayes, voters = map(sum, zip(*tallies, strict=True))
-        return ayes >= Fraction(str(self.config.auto_ratio)) * voters
+        all_ayes, all_voters = map(sum, zip(*tallies, strict=True))
+        return all_ayes >= Fraction(str(self.config.auto_ratio)) * all_voters
 
     def _has_pending_work(self) -> bool:
         return self.position.window_length > 0 or self.position.has_pending_result

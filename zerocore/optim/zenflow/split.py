@@ -14,7 +14,7 @@ import torch
 
 from zerocore.op_builder import AdamSettings
 from zerocore.op_builder.columns import ColumnMap
-from zerocore.optim.interface import PieceState
+from zerocore.optim.interface import PENDING_MASTER, PieceState
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.ferry import Ferry, scatter
 from zerocore.optim.zenflow.host_side import HostBuffers, HostSide, adopt_edits
@@ -23,7 +23,6 @@ from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Piece
 from zerocore.zero.offload import ZenFlowBucket
 
-PENDING = "zenflow.pending"
 _WINDOW_SUM = "zenflow.window_sum"
 
 
@@ -37,12 +36,10 @@ class Sides(NamedTuple):
 class Split:
     """Holds the state in either form, and changes it as needed; see Note [Two forms]."""
 
-    def __init__(
-        self, bucket: ZenFlowBucket, worker: Worker, ferry: Ferry, overlap: bool, offload: bool
-    ) -> None:
+    def __init__(self, bucket: ZenFlowBucket, worker: Worker, ferry: Ferry, offload: bool) -> None:
         self.bucket = bucket
         self.selections = [Selection.of(piece, {}) for piece in bucket.pieces]
-        self.buffers = HostBuffers.allocate(bucket, overlap)
+        self.buffers = HostBuffers.allocate(bucket)
         self.sides: Sides | None = None  # None while the state is whole.
         self._worker, self._ferry, self._offload = worker, ferry, offload
         self._has_result = False  # While the state is whole.
@@ -92,7 +89,7 @@ class Split:
             "exp_avg": selection.has_moments,
             "exp_avg_sq": selection.has_moments,
             _WINDOW_SUM: selection.in_window,
-            PENDING: self._has_result,
+            PENDING_MASTER: self._has_result,
         }
         elements = {key: buffer[here] for key, buffer in self._named().items() if wanted[key]}
         return PieceState(piece.master, elements, selection.saved())
@@ -101,12 +98,12 @@ class Split:
         """Take over a snapshot, or plain Adam's. Without overlap a pending result lands at once."""
         self.make_whole()
         piece.master.copy_(state.master)
-        elements = {PENDING: piece.master, **state.elements}
+        elements = {PENDING_MASTER: piece.master, **state.elements}
         for key, buffer in self._named().items():
             buffer[piece.in_bucket] = elements.get(key, 0)
         piece.write_weight()
         self.selections[piece.index] = Selection.of(piece, state.shared)
-        if PENDING in state.elements and self.buffers.result is not self.buffers.master:
+        if PENDING_MASTER in state.elements and self.buffers.result is not self.buffers.master:
             self._has_result = True
 
     def discard_pending(self) -> None:
@@ -132,7 +129,7 @@ class Split:
             "exp_avg": buffers.exp_avg,
             "exp_avg_sq": buffers.exp_avg_sq,
             _WINDOW_SUM: buffers.window_sum,
-            PENDING: buffers.result,
+            PENDING_MASTER: buffers.result,
         }
 
     def _rescale(

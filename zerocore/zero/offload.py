@@ -62,7 +62,8 @@ class OffloadedBucket(Bucket):
             self._downloads.append((host_copies().to_host(self.gradient, total), None))
             self._is_empty = False
         else:
-            landing = self._empty(total.dtype, on_host=True)
+            pinned = self.weights.plan.offload.pin_state
+            landing = get_accelerator().empty_host(len(total), total.dtype, pinned, transient=True)
             self._downloads.append((host_copies().to_host(landing, total), landing))
         return None
 

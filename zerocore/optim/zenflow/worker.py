@@ -116,8 +116,8 @@ class BackgroundWorker(Worker):
 
         self._adding = ThreadPoolExecutor(1, "zenflow-add")
         self._updating = ThreadPoolExecutor(1, "zenflow-update")
-        self._adding.submit(accelerator.set_device, accelerator.current_device()).result()
         for thread in (self._adding, self._updating):
+            thread.submit(accelerator.set_device, accelerator.current_device()).result()
             thread.submit(own.take).result()
         training.take()
 

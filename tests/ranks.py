@@ -92,6 +92,7 @@ def _serve(rank, size, port, timeout, on_accelerator, connection):
     select_device()
     if (device := zerocore.get_accelerator().device()).type != "cpu":
         torch.set_default_device(device)
+        torch.backends.cudnn.allow_tf32 = False
     backend = zerocore.get_accelerator().communication_backend_name()
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)

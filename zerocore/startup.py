@@ -13,6 +13,7 @@ from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.log import logger
 from zerocore.optim.interface import EngineOptimizer
 from zerocore.summary import describe
+from zerocore.zero.construction import end_construction
 
 
 def initialize(
@@ -49,6 +50,7 @@ def initialize(
     settings = load_config(source)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
 
+    end_construction()
     engine = Engine(
         model,
         settings,

@@ -6,12 +6,14 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from tests.parity import (
     STAGES,
     TRANSPORTS,
     Net,
     adamw,
+    check_parity,
     config_for,
     engine_for,
     full_weights,
@@ -106,3 +108,35 @@ def test_a_slow_reader_of_shared_memory_gets_the_same_bits(ranks, stage):
             torch.testing.assert_close(train(config_for(stage, 2)), expected, rtol=0, atol=0)
 
     ranks(3).run(check)
+
+
+class Wide(nn.Module):
+    """Large enough that shared memory maps its shards instead of copying them."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 50_000), nn.Linear(50_000, 8)
+
+    def forward(self, x):
+        self.up.weight.data.clamp_(-0.3, 0.3)
+        return self.down(self.up(x).tanh()) / 100
+
+
+def test_mapped_shards_follow_updates_and_keep_edits_private(ranks):
+    def check():
+        config = config_for(3, 2, {"reduce_bucket_size": 10**6})
+        check_parity(Wide, config)
+        with engine_for(Wide(), config) as engine:
+            weights = engine.sharded.weights[1]
+            whole = weights.group.map_shards(weights.kept, weights.locations)
+            if whole is None:
+                return engine.device.type != "cpu"
+            before = whole.clone()
+            dist.barrier()
+            whole[weights.kept_range.start] += 1
+            dist.barrier()
+            return (whole != before).sum().item() == 1 and weights.kept[0] == before[
+                weights.kept_range.start
+            ]
+
+    assert all(ranks(3).run(check))

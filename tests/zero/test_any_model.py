@@ -114,3 +114,24 @@ def test_random_model(ranks, seed):
         lambda model, rank, index: model(rank, index),
         dice.choice([sgd, adamw]),
     )
+
+
+class LargeLayers(nn.Module):
+    """Gradients long enough to be packed on arrival: one twice, one only on some ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = nn.ModuleList([nn.ModuleList(nn.Linear(8, 2**13) for _ in range(3))])
+
+    def forward(self, rank, index):
+        twice, sometimes, _ = self.block[0]
+        x = batch(rank, index).requires_grad_()
+        outputs = [checkpoint(twice, x * n, use_reentrant=True) for n in (1, 2)]
+        return sum([*outputs, *[sometimes(x)] * (rank == index % 2)]).square().mean()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_large_layers(ranks, stage):
+    for gas in (1, 2):
+        config = config_for(stage, gas, {"reduce_bucket_size": 10**6})
+        ranks(2).run(check_parity, LargeLayers, config, lambda model, *where: model(*where))

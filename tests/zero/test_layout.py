@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zerocore.zero.layout import ALIGNMENT, Sharding, lay_out, overlap
+from zerocore.zero.layout import ALIGNMENT, LARGE_SHARD, PAGE, Sharding, lay_out, overlap
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 sizes = st.lists(st.sampled_from([0, 1, 15, 16, 17]) | st.integers(0, 300), max_size=12)
@@ -29,6 +29,13 @@ def test_every_tensor_has_its_own_aligned_place(sizes, limit, shards):
         assert end <= limit or len(layout.spans) == 1
         assert layout.numel % (ALIGNMENT * shards) == 0
         assert 0 <= layout.numel - end <= ALIGNMENT * shards
+
+
+@seeded
+@given(st.integers(LARGE_SHARD, 2**33), st.integers(1, 7))
+def test_large_shards_are_whole_pages(shard, shards):
+    (layout,) = lay_out([shard * shards], 1, shards)
+    assert layout.numel % (PAGE * shards) == 0 and 0 <= layout.numel // shards - shard < PAGE
 
 
 @seeded

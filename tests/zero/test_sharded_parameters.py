@@ -71,6 +71,16 @@ def test_init_never_holds_many_layers(ranks):
     ranks(2).run(check)
 
 
+def test_initialize_ends_an_open_init(ranks):
+    def check():
+        with engine_for(seeded(Net), config_for(3)) as engine:
+            expected = train_engine(engine, plain_loss, 2)
+        with Init(), engine_for(seeded(Net), config_for(3)) as engine:
+            assert train_engine(engine, plain_loss, 2) == expected
+
+    ranks(2).run(check)
+
+
 def test_init_arguments(ranks):
     def check():
         for arguments, dtype in [

@@ -5,10 +5,14 @@ to leave behind after a kill, and does not count against /dev/shm.
 """
 
 import bisect
+import ctypes
+import functools
 import mmap
 import os
 import weakref
 from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,6 +20,7 @@ import torch
 from zerocore.errors import ZerocoreError
 
 _ALIGNMENT = 256
+_MAP_FIXED = 0x10  # Linux's, which the mmap module lacks.
 
 
 class Arena:
@@ -36,12 +41,17 @@ class Arena:
         if numel == 0:
             return torch.empty(0, dtype=dtype, device="cpu")
         self._collect()
-        size = -(-numel * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        fitting = (index for index, (start, stop) in enumerate(self._gaps) if stop - start > size)
-        if (index := next(fitting, None)) is None:
+        size = _round_up(numel * dtype.itemsize, _ALIGNMENT)
+        alignment = _ALIGNMENT if size % mmap.PAGESIZE else mmap.PAGESIZE
+        for index, (first, stop) in enumerate(self._gaps):
+            start = _round_up(first, alignment)
+            if start + size < stop:
+                self._gaps[index : index + 1] = [(first, start)] * (first < start) + [
+                    (start + size, stop)
+                ]
+                break
+        else:
             raise ZerocoreError(f"Out of host memory: no room for another {size:,} bytes.")
-        start, stop = self._gaps[index]
-        self._gaps[index] = (start + size, stop)
 
         block = memoryview(self.memory)[start : start + size]
         weakref.finalize(block, self._returned.append, (start, start + size)).atexit = False
@@ -55,7 +65,7 @@ class Arena:
         """Give the pages that no tensor uses back to the system."""
         self._collect()
         for start, stop in self._gaps:
-            first_page = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+            first_page = _round_up(start, mmap.PAGESIZE)
             if (length := (stop - first_page) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
                 self.memory.madvise(mmap.MADV_REMOVE, first_page, length)
 
@@ -69,6 +79,45 @@ class Arena:
                 index -= 1
                 start = self._gaps.pop(index)[0]
             self._gaps.insert(index, (start, stop))
+
+
+class ArenaFile(NamedTuple):
+    """Some rank's arena, as this process has opened it."""
+
+    descriptor: int
+    memory: mmap.mmap
+
+
+def map_end_to_end(
+    parts: Sequence[tuple[ArenaFile, int]], numel: int, dtype: torch.dtype
+) -> torch.Tensor | None:
+    """One tensor over `numel` elements at each arena and offset; None unless all are whole pages.
+
+    Nothing is copied, and the tensor follows its sources. A write makes that page private.
+    """
+    size = numel * dtype.itemsize
+    if size % mmap.PAGESIZE or any(offset % mmap.PAGESIZE for _, offset in parts):
+        return None
+    whole = torch.frombuffer(mmap.mmap(-1, size * len(parts), mmap.MAP_PRIVATE), dtype=dtype)
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    for index, (arena, offset) in enumerate(parts):
+        address = whole.data_ptr() + index * size
+        if _system_mmap()(address, size, access, flags, arena.descriptor, offset) != address:
+            return None  # Such as a limit on the number of mappings.
+    return whole
+
+
+@functools.cache
+def _system_mmap() -> Callable[..., int]:
+    """Python's own cannot map at a given address."""
+    function = ctypes.CDLL(None).mmap
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    function.restype = ctypes.c_void_p
+    return function
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
 
 
 def view(memory: mmap.mmap, offset: int, numel: int, dtype: torch.dtype) -> torch.Tensor:

@@ -150,6 +150,9 @@ class Coordinator:
         except NoAnswerError as error:
             self._failure = self._describe_loss(message.call, error)
             raise RankLostError(self._failure) from error.__cause__
+        except KeyboardInterrupt:
+            self._failure = f"Rank {self.rank} was interrupted in {message.call}. Restart the job."
+            raise
         return {
             rank: Message(*pickle.loads(data))
             for rank, data in zip(self.ranks, received, strict=True)

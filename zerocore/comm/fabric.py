@@ -1,6 +1,7 @@
 """The process's coordinators and groups, made once and shared by all its engines."""
 
 import atexit
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,6 +32,7 @@ class Fabric:
 
     def __init__(self) -> None:
         self.default_group = dist.group.WORLD
+        self._pid = os.getpid()
         self._made: dict[tuple[Ranks, str], dist.ProcessGroup] = {}
         self._coordinators: dict[Ranks, Coordinator] = {}
         self._links: dict[Ranks, HostLink | None] = {}
@@ -49,8 +51,8 @@ class Fabric:
         groups: dict[Ranks, Group] = {}
         for ranks in self._agree_and_make(wanted, "buffers"):
             process_group = self._made.get((ranks, "buffers"))
-            if link is not None and link.memories:
-                groups[ranks] = SameHostGroup(ranks, process_group, link.memories)
+            if link is not None and link.arenas:
+                groups[ranks] = SameHostGroup(ranks, process_group, link.arenas)
             else:
                 groups[ranks] = Group(ranks, process_group)
         return groups
@@ -75,7 +77,7 @@ class Fabric:
 
     def _meet_at_exit(self) -> None:
         crashed = hasattr(sys, "last_value")
-        if crashed or dist.group.WORLD is not self.default_group:
+        if crashed or os.getpid() != self._pid or dist.group.WORLD is not self.default_group:
             return
         for coordinator in self._serving_at_exit:
             with suppress(RankLostError, RankMismatchError):  # The peers report a mismatch.

@@ -62,6 +62,10 @@ class Group:
         work = _all_gather(_bytes(whole), _bytes(shard), group=self._process_group, async_op=True)
         return Transfer([whole], work, shard)
 
+    def map_shards(self, shard: torch.Tensor, locations: Mapping[int, Any]) -> torch.Tensor | None:
+        """All ranks' shards as one tensor that follows them, if that can be had without a copy."""
+        return None
+
     def start_reduce(
         self,
         staged: torch.Tensor | None,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zerocore.comm.arena import Arena, view
+from zerocore.comm.arena import Arena, ArenaFile, map_end_to_end, view
 from zerocore.comm.channel import Pipes
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Group, Transfer
@@ -22,7 +22,7 @@ class HostLink:
     """This rank's connections to peers that all share its host."""
 
     pipes: Pipes
-    memories: Mapping[int, mmap.mmap]  # Each rank's arena. Empty if buffers are not on the host.
+    arenas: Mapping[int, ArenaFile]  # By rank. Empty if buffers are not on the host.
 
 
 @functools.cache
@@ -46,14 +46,14 @@ def link_host(coordinator: Coordinator, share_memory: bool) -> HostLink | None:
     cards = coordinator.meet("initialize", (os.getpid(), inboxes, arena))
 
     outgoing: dict[int, int] = {}
-    memories: dict[int, mmap.mmap] = {}
+    arenas: dict[int, ArenaFile] = {}
     try:
         for rank, (pid, their_inboxes, their_arena) in cards.items():
             if rank != me:
                 outgoing[rank] = os.open(f"/proc/{pid}/fd/{their_inboxes[me][1]}", os.O_WRONLY)
             if all(card[2] is not None for card in cards.values()):
-                with open(f"/proc/{pid}/fd/{their_arena}", "r+b") as file:
-                    memories[rank] = mmap.mmap(file.fileno(), 0)
+                descriptor = os.open(f"/proc/{pid}/fd/{their_arena}", os.O_RDWR)
+                arenas[rank] = ArenaFile(descriptor, mmap.mmap(descriptor, 0))
         connected = True
     except OSError:
         connected = False
@@ -63,10 +63,14 @@ def link_host(coordinator: Coordinator, share_memory: bool) -> HostLink | None:
     # A pipe reports its writer's death only if no other writer has it open.
     unneeded = [writer for _, writer in inboxes.values()]
     if not connected:
-        unneeded += [*incoming.values(), *outgoing.values()]
+        unneeded += [
+            *incoming.values(),
+            *outgoing.values(),
+            *(a.descriptor for a in arenas.values()),
+        ]
     for descriptor in unneeded:
         os.close(descriptor)
-    return HostLink(Pipes(incoming, outgoing), memories) if connected else None
+    return HostLink(Pipes(incoming, outgoing), arenas) if connected else None
 
 
 def _host_identity() -> tuple[str, str] | None:
@@ -91,10 +95,10 @@ class SameHostGroup(Group):
         self,
         ranks: tuple[int, ...],
         process_group: dist.ProcessGroup | None,
-        memories: Mapping[int, mmap.mmap],
+        arenas: Mapping[int, ArenaFile],
     ) -> None:
         super().__init__(ranks, process_group)
-        self._memories = memories
+        self._arenas = arenas
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return own_arena().empty(numel, dtype)
@@ -107,8 +111,14 @@ class SameHostGroup(Group):
     ) -> Transfer:
         for rank, part in zip(self.ranks, whole.view(self.size, shard.numel()), strict=True):
             if part.data_ptr() != shard.data_ptr():
-                part.copy_(view(self._memories[rank], locations[rank], part.numel(), part.dtype))
+                part.copy_(
+                    view(self._arenas[rank].memory, locations[rank], part.numel(), part.dtype)
+                )
         return Transfer([whole])
+
+    def map_shards(self, shard: torch.Tensor, locations: Mapping[int, Any]) -> torch.Tensor | None:
+        parts = [(self._arenas[rank], locations[rank]) for rank in self.ranks]
+        return map_end_to_end(parts, shard.numel(), shard.dtype)
 
     def start_reduce(
         self,
@@ -119,7 +129,7 @@ class SameHostGroup(Group):
     ) -> Transfer:
         span = owned[self.index]
         parts = [
-            view(self._memories[rank], offset + span.start * dtype.itemsize, len(span), dtype)
+            view(self._arenas[rank].memory, offset + span.start * dtype.itemsize, len(span), dtype)
             for rank, offset in sorted(locations.items())
         ]
         return Transfer(parts, source=staged)

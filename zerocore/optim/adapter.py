@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import optim
 
+from zerocore.accelerator import get_accelerator
 from zerocore.errors import UnsupportedError
 from zerocore.op_builder import ops_for
 from zerocore.optim.interface import ShardOptimizer
 from zerocore.optim.lion import Lion
-from zerocore.zero.bucket import Piece
+from zerocore.zero.bucket import Piece, adopt_edits
 from zerocore.zero.model import ShardedModel
 
 _ELEMENTWISE = (
@@ -62,9 +63,13 @@ class TorchAdapter(ShardOptimizer):
         if multiplier != 1:
             ops_for(gradients[0].device).scale(gradients, multiplier)
 
+        with_copies = [
+            b for b in self.model.buckets if b.used and b.master is not b.updated_weights
+        ]
+        for bucket in with_copies:
+            adopt_edits(bucket.master, bucket.updated_weights)
         stand_ins, states = {}, {}
         for piece, gradient in zip(everything, gradients, strict=True):
-            piece.adopt_weight_edits()
             stand_ins[piece] = stand_in = self._shaped(piece, piece.master)
             stand_in.grad = self._shaped(piece, gradient)
             states[stand_in] = self._lend_state(piece)
@@ -72,6 +77,8 @@ class TorchAdapter(ShardOptimizer):
             self.source.step()
             for piece, stand_in in stand_ins.items():
                 self._take_back(piece, stand_in, self.source.state[stand_in])
+        for bucket in with_copies:
+            bucket.updated_weights.copy_(bucket.master)
 
     def _shaped(self, piece: Piece, flat: torch.Tensor) -> torch.Tensor:
         return flat.detach() if self._is_elementwise else piece.entry.unflatten(flat)
@@ -89,7 +96,6 @@ class TorchAdapter(ShardOptimizer):
     def _take_back(self, piece: Piece, stand_in: torch.Tensor, state: dict[str, Any]) -> None:
         if stand_in.data_ptr() != piece.master.data_ptr():  # The optimizer has set `.data`.
             piece.master.copy_(piece.entry.flatten(stand_in))
-        piece.write_weight()
         for key, value in state.items():
             is_shaped = torch.is_tensor(value) and value.shape == stand_in.shape and key != "step"
             piece.state[key] = piece.entry.flatten(value) if is_shaped else value
@@ -116,7 +122,9 @@ def _lent(
 def _acts_elementwise(optimizer: optim.Optimizer) -> bool:
     """Try a copy of the optimizer on a matrix, and another on that matrix cut in three."""
     generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(4, 48, generator=generator) * torch.linspace(0.1, 3, 48)
+    with torch.device("cpu"):
+        values = torch.randn(4, 48, generator=generator) * torch.linspace(0.1, 3, 48)
+    start, *gradients = values.to(get_accelerator().device())
 
     def run(group: dict[str, Any], cut: Any) -> torch.Tensor:
         tensors = [part.clone() for part in cut(start)]

@@ -57,10 +57,7 @@ class Piece:
     def adopt_weight_edits(self) -> None:
         """Where the script has changed the 16-bit weight in place, make the master follow."""
         if self.weight is not None:
-            weight = self.weight.to(self.master.device)  # `offload_states` may have parted them.
-            torch.where(
-                weight != self.master.to(weight.dtype), weight, self.master, out=self.master
-            )
+            adopt_edits(self.master, self.weight)
 
     def write_weight(self) -> None:
         """Bring the 16-bit weight up to date with the master."""
@@ -184,6 +181,12 @@ class Bucket:
         for piece in self.pieces:
             _pieces.pop(id(piece.entry.parameter), None)
         self.pieces.clear()
+
+
+def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Set `master` to `weight` wherever it no longer rounds to it."""
+    weight = weight.to(master.device)  # `offload_states` may have parted them.
+    torch.where(weight != master.to(weight.dtype), weight, master, out=master)
 
 
 def piece_of(parameter: torch.Tensor) -> Piece | None:

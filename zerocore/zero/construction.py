@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, ExitStack
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class Init(ContextDecorator):
         self.enabled = enabled
         self._whole: dict[int, tuple[nn.Parameter, str]] = {}
         self._building: weakref.ref[nn.Module] | None = None
-        self._handles: list[Any] = []
+        self._undo = ExitStack()
         if not enabled:
             return
         if zero_quantized_weights or zero_quantized_nontrainable_weights:
@@ -85,23 +85,27 @@ class Init(ContextDecorator):
 
     def __enter__(self) -> "Init":
         if self.enabled:
-            self._handles = [
-                torch_module.register_module_parameter_registration_hook(self._on_parameter),
-                torch_module.register_module_module_registration_hook(self._on_module),
-            ]
+            enter, device = self._undo.enter_context, get_accelerator().device()
+            enter(torch_module.register_module_parameter_registration_hook(self._on_parameter))
+            enter(torch_module.register_module_module_registration_hook(self._on_module))
+            # Gathered parameters are on the device, and a constructor may mix them with new ones.
+            if torch.get_default_device().type == "cpu" != device.type:
+                enter(device)
             released.suppliers.append(self)
+            self._undo.callback(released.suppliers.remove, self)
         _open.append(self)
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        _open.pop()
-        if self.enabled:
-            released.suppliers.remove(self)
-            for handle in self._handles:
-                handle.remove()
-            if error is None:
-                self._shard(list(self._whole))
-            self._whole.clear()
+        if self in _open:
+            self._end(failed=error is not None)
+
+    def _end(self, failed: bool) -> None:
+        _open.remove(self)
+        self._undo.close()
+        if not failed:
+            self._shard(list(self._whole))
+        self._whole.clear()
 
     def is_open(self) -> bool:
         """Constructors may use any parameter."""
@@ -120,7 +124,7 @@ class Init(ContextDecorator):
             return
         if self._building is None or self._building() is not module:
             # The last module stays whole, since a wrapper may be rebuilding its parameters.
-            last = self._building and self._building()
+            last = self._building() if self._building else None
             self._shard_idle(spared=last.parameters(recurse=False) if last is not None else ())
             self._building = weakref.ref(module)
         self._note(parameter, f"{type(module).__name__}.{name}")
@@ -189,6 +193,12 @@ def return_freed_memory(numel: int) -> None:
     """On the host, freed whole tensors would stay resident between the shards that outlive them."""
     if numel >= _WORTH_RETURNING and get_accelerator().device().type == "cpu":
         get_accelerator().empty_cache()
+
+
+def end_construction() -> None:
+    """End any `Init` block that is still open, since an engine is about to take the parameters."""
+    while _open:
+        _open[-1]._end(failed=False)
 
 
 def shard_pending(parameters: Iterable[torch.Tensor]) -> None:

@@ -71,7 +71,7 @@ class GatheredParameters:
         changed = (first.parameter.shape, first.parameter.dtype) != (first.shape, first.dtype)
         if has_no_engine and len(entries) == 1 and changed:  # As when embeddings are resized.
             forget_slot(first.parameter)
-            first.parameter.data = value = first.parameter.data.contiguous()
+            first.parameter.data = value = first.parameter.data.to(sharers.device).contiguous()
             sharers.broadcast(value.view(-1), source)
             shard_alone(
                 first.parameter, first.name, sharers, weights.coordinator, weights.plan.offload

@@ -25,14 +25,15 @@ class HostCopies:
     def to_host(self, target: torch.Tensor, source: torch.Tensor) -> Event:
         """Start copying device memory to the host."""
         self.bytes_to_host += target.nbytes
-        with self._on(self._downward, source):
+        self._accelerator.record_stream(source, self._downward)
+        with self._on(self._downward):
             target.copy_(source, non_blocking=True)
         return self._downward.record_event()
 
     def to_device(self, target: torch.Tensor, source: torch.Tensor) -> Event:
-        """Start copying host memory to the device."""
+        """Start copying host memory to the device. Wait for the event before dropping `target`."""
         self.bytes_to_device += source.nbytes
-        with self._on(self._upward, target):
+        with self._on(self._upward):
             target.copy_(source, non_blocking=True)
         return self._upward.record_event()
 
@@ -45,9 +46,8 @@ class HostCopies:
         self._upward.synchronize()
 
     @contextmanager
-    def _on(self, stream: Stream, device_tensor: torch.Tensor) -> Iterator[None]:
+    def _on(self, stream: Stream) -> Iterator[None]:
         stream.wait_stream(self._accelerator.current_stream())
-        self._accelerator.record_stream(device_tensor, stream)
         with self._accelerator.stream(stream):
             yield
 

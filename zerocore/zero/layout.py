@@ -18,6 +18,8 @@ from dataclasses import dataclass
 
 #: Parameters and shards start on multiples of this many elements, for vector loads.
 ALIGNMENT = 16
+#: A shard of at least `LARGE_SHARD` elements is a whole number of pages, so that it can be mapped.
+PAGE, LARGE_SHARD = 2048, 2**17
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ def lay_out(sizes: Sequence[int], limit: int, shards: int) -> list[Layout]:
     spans: list[range] = []
 
     def close(stop: int) -> None:
-        numel = _round_up(max(spans[-1].stop, 1), ALIGNMENT * shards)
+        end = max(spans[-1].stop, 1)
+        numel = _round_up(end, shards * (PAGE if end >= shards * LARGE_SHARD else ALIGNMENT))
         layouts.append(Layout(range(stop - len(spans), stop), tuple(spans), numel))
         spans.clear()
 

@@ -21,6 +21,7 @@ from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.agreement import check_same_config, check_same_model
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket, Piece
+from zerocore.zero.construction import return_freed_memory
 from zerocore.zero.late_changes import LateChanges
 from zerocore.zero.module_hooks import ModuleHooks
 from zerocore.zero.offload import bucket_class, check_host_memory
@@ -84,6 +85,7 @@ class ShardedModel:
         ]
         self._sharded = [each for each in self.weights if isinstance(each, ShardedWeights)]
         self.exchange_locations("initialize")
+        return_freed_memory(sum(plan.numel for plan in plans))
 
         self._module_hooks = ModuleHooks(module, self._sharded, config)
         self._late_changes = LateChanges(module, self.entries, param_groups)
@@ -157,8 +159,8 @@ class ShardedModel:
         if self._sharded and self.coordinator.is_usable:
             with self.coordinator.fence("destroy"):
                 self.settle()
-        for weights in self._sharded:  # From here on a peer may drop its shard at any time.
-            weights.group = weights.group.through_backend()
+        for weights in self._sharded:
+            weights.stop_reading_peers()
         _read_by_peers.pop((self.coordinator, self._serial), None)
         self.reducer.close()
         self._module_hooks.remove()

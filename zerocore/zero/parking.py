@@ -26,8 +26,8 @@ def park(model: ShardedModel, include: Iterable[Any] | None, pin_memory: bool) -
     try:
         kinds = set(map(OffloadStateTypeEnum, OffloadStateTypeEnum if include is None else include))
     except ValueError as error:
-        names = ", ".join(kind.value for kind in OffloadStateTypeEnum)
-        raise UsageError(f"offload_states: {error}. Choose from {names}.") from None
+        choices = ", ".join(kind.value for kind in OffloadStateTypeEnum)
+        raise UsageError(f"offload_states: {error}. Choose from {choices}.") from None
     if OffloadStateTypeEnum.contiguous_grad_buffer in kinds:
         kinds.add(OffloadStateTypeEnum.lp_grads)
 

@@ -18,7 +18,7 @@ RankSet = dist.ProcessGroup | Sequence[int] | None
 Marked = TypeVar("Marked", nn.Module, torch.Tensor, Iterable[torch.Tensor])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LocalMark:
     """The ranks that share a marked parameter, or a function that will tell."""
 
@@ -72,8 +72,9 @@ def mark_local(
                 "Mark it before `initialize`, and build it outside zero.Init or in a nested "
                 "`with zero.Init(enabled=False)`."
             )
+    mark = LocalMark(group)
     for target in targets:
-        setattr(target, _MARK, LocalMark(group))
+        setattr(target, _MARK, mark)
     return module_or_parameters
 
 

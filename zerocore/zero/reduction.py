@@ -194,6 +194,8 @@ class Reducer:
             outbox.arrived.add(index)
             outbox.arrived_numel += len(plan.spans[index])
         self._waiting[outbox] = None
+        if self.is_reducing and outbox.is_worth_staging(index):
+            outbox.stage([index], self._factor(outbox))
         if len(outbox.arrived) == len(plan.entries):
             self._dispatch(outbox)
         elif sum(each.arrived_numel for each in self._waiting) > self._most_waiting_numel:

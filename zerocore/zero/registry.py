@@ -10,7 +10,7 @@ from torch import nn
 
 from zerocore.errors import UsageError
 from zerocore.zero.blocks import find_blocks
-from zerocore.zero.placement import find_marks, mark_of
+from zerocore.zero.placement import LocalMark, find_marks, mark_of
 from zerocore.zero.released import full_shape
 
 
@@ -88,16 +88,19 @@ def build_registry(
 
     marks = find_marks(model)
     entries = []
+    sharers: dict[LocalMark, tuple[int, ...]] = {}  # A mark's function is called once.
     for key, parameter in parameters.items():
         name, *aliases = names[key]
         mark = marks.get(key) or mark_of(parameter)
+        if mark and mark not in sharers:
+            sharers[mark] = mark.resolve(name, rank, data_parallel)
         entries.append(
             Entry(
                 parameter,
                 name,
                 full_shape(parameter),
                 dtype if dtype and parameter.is_floating_point() else parameter.dtype,
-                mark.resolve(name, rank, data_parallel) if mark else data_parallel,
+                sharers[mark] if mark else data_parallel,
                 aliases=tuple(aliases),
                 is_local=mark is not None,
                 group_index=group_indices.get(key),

@@ -78,7 +78,7 @@ class _Hollow(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _intercept(func, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.ds_name} of shape {list(self.ds_shape)}, sharded across ranks>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -26,6 +26,8 @@ from zerocore.zero.weights import ShardedWeights, slot_of
 UNITS_KEPT_IN_BACKWARD = 2
 MOST_PREFETCHES = 2
 
+_storage_id = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 @dataclass
 class Usage:
@@ -124,7 +126,7 @@ class Residency:
         if is_new:
             weights.bind(backward)
         assert weights.whole is not None
-        self._by_storage[torch._C._storage_address(weights.whole)] = weights
+        self._by_storage[_storage_id(weights.whole)] = weights
         if is_new and (weights.is_on_host or not weights.needs_no_peers):
             self.expect(weights.coordinator)
             self._prefetch_after(weights, backward)
@@ -156,7 +158,7 @@ class Residency:
             self.supply([tensor])  # type: ignore[list-item]
         if not torch._C._has_storage(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
-        weights = self._by_storage.get(torch._C._storage_address(tensor))
+        weights = self._by_storage.get(_storage_id(tensor))
         if weights is None:
             return None
         view = (tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -183,11 +185,11 @@ class Residency:
     def _release_if_idle(self, weights: ShardedWeights) -> None:
         if weights not in self._held and weights not in self._recent:
             if weights.whole is not None:
-                self._by_storage.pop(torch._C._storage_address(weights.whole), None)
+                self._by_storage.pop(_storage_id(weights.whole), None)
             weights.release()
 
     def _prefetch_after(self, weights: ShardedWeights, backward: bool) -> None:
-        if self._last_bound in self.usages:
+        if self._last_bound is not None and self._last_bound in self.usages:
             self.usages[self._last_bound].successors[backward] = weakref.ref(weights)
         self._last_bound = weights
         self._prefetched.discard(weights)
@@ -222,7 +224,8 @@ class _Saver:
 
     def __init__(self, residency: Residency, outer: tuple[Any, Any] | None) -> None:
         self._residency = residency
-        self._pack_other, self._unpack_other = outer or (_pack_plainly, _unpack_plainly)
+        hooks: tuple[Any, Any] = outer or (_pack_plainly, _unpack_plainly)
+        self._pack_other, self._unpack_other = hooks
 
     def pack(self, tensor: torch.Tensor) -> Any:
         return self._residency.note_of(tensor) or self._pack_other(tensor)

@@ -154,6 +154,7 @@ class ShardedWeights(Weights):
         self.pins: Counter[int] = Counter()
         self._incoming: Transfer | None = None
         self._versions: list[int] = []
+        self._mapped: torch.Tensor | None = None  # A whole that follows the shards.
         self._placeholders = [self.group.empty(0, entry.dtype) for entry in self.entries]
         coordinator.offer(("gather", key), self._run_gather)
 
@@ -168,7 +169,12 @@ class ShardedWeights(Weights):
         return self.group.size == 1 or (self.group.reads_peers_directly and not self.is_on_host)
 
     def adopt_parameters(self) -> None:
+        self._mapped = None
         self._empty_parameters()
+
+    def stop_reading_peers(self) -> None:
+        """Gather through the backend from now on, so that a peer may drop its shard at any time."""
+        self.group, self._mapped = self.group.through_backend(), None
 
     def prefetch(self, backward: bool) -> None:
         """Start gathering, unless the weights are here or on their way."""
@@ -187,7 +193,7 @@ class ShardedWeights(Weights):
         with torch.inference_mode(False):
             for index, entry in self._unpinned():
                 released.restore(entry.parameter, self._view(self.whole, index), watch=True)
-        self._versions = [entry.parameter._version for entry in self.entries]
+        self._versions = self._current_versions()
 
     def release(self) -> None:
         """Empty the parameters. Edited ones stay until `settle`, when no peer is reading."""
@@ -211,9 +217,12 @@ class ShardedWeights(Weights):
     def settle(self) -> None:
         self._check_dtypes()
         self.release()
+        if self.is_on_host:
+            host_copies().finish_uploads()
         if self.whole is not None:
             for index in self._edited():
                 super().write(index, checked_value(self.entries[index]))
+            self._mapped = None  # Its edited pages no longer follow the shards.
             self._empty_parameters()
 
     def pin(self, indices: list[int]) -> None:
@@ -245,6 +254,10 @@ class ShardedWeights(Weights):
         incoming = self._incoming.outputs if self._incoming else ()
         return [tensor for tensor in (self.whole, *incoming) if tensor is not None]
 
+    def _current_versions(self) -> list[int]:
+        with released.as_plain_tensors():
+            return [entry.parameter._version for entry in self.entries]
+
     def _check_dtypes(self) -> None:
         """`Module.to` casts a released parameter without touching its shards."""
         with released.as_plain_tensors():
@@ -269,6 +282,11 @@ class ShardedWeights(Weights):
         if self.group.size == 1 and not self.is_on_host:
             return Transfer([self.kept])
         with torch.inference_mode(False):
+            if self.group.reads_peers_directly and not self.is_on_host:
+                if self._mapped is None or self._versions != self._current_versions():
+                    self._mapped = self.group.map_shards(self.kept, self.locations)
+                if self._mapped is not None:
+                    return Transfer([self._mapped])
             whole = self.group.empty(self.plan.numel, self.plan.dtype)
             if not self.is_on_host:
                 return self.group.start_gather(whole, self.kept, self.locations)

@@ -172,6 +172,22 @@ def test_initialize_builds_the_loader_and_scheduler_and_says_so(ranks, tmp_path)
     assert silence == ""
 
 
+def test_keys_that_forbid_unused_parameters_and_hide_the_norm(ranks):
+    def check():
+        zero = {"ignore_unused_parameters": False, "compute_grad_norm": False}
+        with engine_for(Net(), config_for(2, zero=zero, gradient_clipping=0)) as engine:
+            engine.backward(plain_loss(engine, 0, 0))
+            engine.step()
+            assert engine.was_step_applied() and engine.get_global_grad_norm() is None
+            engine.backward(engine.module.stem(batch(0, 0)).sum())
+            with pytest.raises(
+                UsageError, match=r"No rank has a gradient for blocks.0.norm.weight"
+            ):
+                engine.step()
+
+    ranks(2).run(check)
+
+
 def test_changing_the_batch_size(ranks):
     def check():
         with engine_for(seeded(Net), config_for(2, 1)) as engine:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from zerocore.zero import loading  # noqa: F401 (it fills `released.answers`)
 from zerocore.zero.construction import Init
 from zerocore.zero.gathered import GatheredParameters
 from zerocore.zero.released import ZeroParamStatus

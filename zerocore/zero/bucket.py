@@ -186,7 +186,10 @@ class Bucket:
 def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
     """Set `master` to `weight` wherever it no longer rounds to it."""
     weight = weight.to(master.device)  # `offload_states` may have parted them.
-    torch.where(weight != master.to(weight.dtype), weight, master, out=master)
+    rounded = master.to(weight.dtype)
+    # Edits are rare and `where` is slow on the host. On a device the test would be a wait.
+    if master.device.type != "cpu" or not torch.equal(weight, rounded):
+        torch.where(weight != rounded, weight, master, out=master)
 
 
 def piece_of(parameter: torch.Tensor) -> Piece | None:

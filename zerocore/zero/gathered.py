@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from zerocore.errors import UsageError
-from zerocore.zero import released
 from zerocore.zero.construction import return_freed_memory, shard_alone, shard_pending
 from zerocore.zero.residency import residency
 from zerocore.zero.weights import ShardedWeights, Weights, checked_value, forget_slot, slot_of
@@ -85,18 +84,3 @@ class GatheredParameters:
                 sharers.broadcast(flat, source)
                 weights.write(index, entry.unflatten(flat))
         return False
-
-
-def _equal_while_loading(first: torch.Tensor, second: torch.Tensor) -> Any:
-    """`torch.equal` of two parameters from `Init`, before an engine has them. All ranks call it.
-
-    transformers asks this before it ties two weights that a checkpoint has both of, as FLAN-T5's.
-    """
-    slots = [slot_of(first), slot_of(second)]
-    if any(slot is None or slot.weights in residency.usages for slot in slots):
-        return NotImplemented
-    with GatheredParameters([first, second]):
-        return torch.equal(first, second)
-
-
-released.answers["equal"] = _equal_while_loading

@@ -56,6 +56,7 @@ class ShardedModel:
         self.stage = zero.stage
         self.device = get_accelerator().device()
         self.is_closed = False
+        self._forbids_unused = not zero.ignore_unused_parameters
         self.parked: set[str] = set()  # The kinds of state that `offload_states` has moved.
         self.optimizer: Any = None  # The ShardOptimizer, for code that has only a parameter.
         self.on_close = ExitStack()  # For the parts above this package to clean up.
@@ -123,6 +124,8 @@ class ShardedModel:
             raise UnsupportedError(problem)
         self.reducer.drain()
         self.settle()
+        if self._forbids_unused:
+            self._check_all_used()
 
     def settle(self) -> None:
         """Release all weights, keeping the script's edits. No peer may be reading meanwhile."""
@@ -168,6 +171,15 @@ class ShardedModel:
             self.buckets.pop().close()
         self.weights, self._sharded = [], []
         self._groups[self.coordinator.ranks].trim()
+
+    def _check_all_used(self) -> None:
+        unused = (piece.entry for piece in self.pieces() if not piece.is_used)
+        own = next((entry.name for entry in unused if entry.parameter.requires_grad), None)
+        if name := next(filter(None, self.coordinator.meet("step", own).values()), None):
+            raise UsageError(
+                f"No rank has a gradient for {name}, and zero_optimization.ignore_unused_parameters "
+                "is false. Use or freeze the parameter, or remove that key."
+            )
 
     def _make_groups(
         self, plans: Sequence[BucketPlan], same_host: bool

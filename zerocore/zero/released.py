@@ -181,6 +181,8 @@ def _is_harmless(name: str, action: str, args: tuple[Any, ...]) -> bool:
         return is_released(args[0]) and is_released(args[1])
     if name == "copy_":
         return args[0] is args[1]
+    if name == "is_contiguous":  # safetensors asks this of a `state_dict` value that it will save.
+        return isinstance(args[0], nn.Parameter)
     return name in _SHAPE or name in _STORAGE or name in _COPIES
 
 
@@ -197,6 +199,7 @@ def _supply(hollow: list[Any], purpose: str) -> None:
             f"{hollow[0].ds_name if hollow else 'A parameter'} is sharded across ranks and cannot "
             f"{purpose} outside its model's forward. Wrap the code in `with "
             "zerocore.zero.GatheredParameters(parameters)` on all ranks, or use "
-            "zerocore.utils.safe_get_full_fp32_param."
+            "zerocore.utils.safe_get_full_fp32_param. To save the model, use "
+            "engine.save_checkpoint or engine.save_16bit_model."
         )
     supplier.supply(hollow)

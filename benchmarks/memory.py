@@ -24,6 +24,7 @@ import zerocore
 from tests.ranks import RankPool
 
 MIB = 2**20
+OFFLOADS = ("none", "optimizer", "both")
 #: Stage, then how many of optimizer state and weights are offloaded.
 PLACEMENTS = [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (3, 0), (3, 1), (3, 2)]
 
@@ -195,6 +196,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stages", nargs="+", type=int, default=[0, 1, 2, 3])
+    parser.add_argument("--offloads", nargs="+", choices=OFFLOADS, default=OFFLOADS)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--accumulate", type=int, default=1, metavar="N")
@@ -209,14 +211,15 @@ def main():
     try:
         for name in options.models:
             model, inputs, micro_batch = MODELS[name]
-            for stage, offloads in (each for each in PLACEMENTS if each[0] in options.stages):
+            for stage, offloads in PLACEMENTS:
+                if stage not in options.stages or OFFLOADS[offloads] not in options.offloads:
+                    continue
                 for checkpointing in (False, True):
                     case = (stage, offloads, checkpointing, options.bf16, options.accumulate)
                     config = config_for(micro_batch, *case)
                     sizes = compare(pool, model, inputs, config)
                     results.append({"model": name, "config": config, **sizes})
-                    offload = ("none", "optimizer", "both")[offloads]
-                    cells = [name, stage, offload, "on" if checkpointing else "off"]
+                    cells = [name, stage, OFFLOADS[offloads], "on" if checkpointing else "off"]
                     cells += [_show(*pair) for pair in sizes.values()]
                     print(f"| {' | '.join(map(str, cells))} |", flush=True)
     finally:

@@ -72,6 +72,16 @@ def test_prediction_with_other_settings(ranks, size, changes):
     assert_close(compare(ranks(size), Wide, {"input_ids": (8,)}, config), 0.05)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_prediction_where_gradients_are_large_enough_to_pack_at_once(ranks, stage):
+    config = config_for(2, stage, 1, False)
+    config["zero_optimization"] |= {
+        "reduce_bucket_size": 300_000,
+        "stage3_param_persistence_threshold": 1000,
+    }
+    assert_close(compare(ranks(2), partial(Wide, 128), {"input_ids": (8,)}, config), 0.05)
+
+
 def test_prediction_for_a_convolutional_net(ranks):
     assert_close(compare(ranks(2), partial(ConvNet, 8), IMAGES, config_for(8, 2, 1, True)), 0.05)
 

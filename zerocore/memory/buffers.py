@@ -1,9 +1,10 @@
 """What the engine holds for a while: gathered weights, and gradients on their way to the owner.
 
-This plays the policies of zero/residency.py and zero/reduction.py over a trace's marks, in bytes.
+This plays the policies of zero/residency.py, zero/reduction.py and zero/outbox.py over a trace's
+marks, in bytes.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -13,6 +14,7 @@ import torch
 from zerocore.config import Config
 from zerocore.memory.model_state import ModelState, gradient_width, owned_numel
 from zerocore.memory.tracing import Event, Mark
+from zerocore.zero.outbox import _PACK_AT_ONCE
 from zerocore.zero.reduction import MOST_LANDING_BUCKETS, MOST_WAITING_BUCKETS
 from zerocore.zero.residency import MOST_PREFETCHES, UNITS_KEPT_IN_BACKWARD
 
@@ -164,56 +166,64 @@ class _Reductions:
         self.is_reducing = True
         self.peak = (0, 0, 0)
         self._buckets, self._config, self._gathers = state.buckets, config, gathers
-        self._shares_memory = shares_memory
+        self._shares_memory, self._on_gpu = shares_memory, state.on_gpu
         trained = {i: bucket for i, bucket in enumerate(state.buckets) if bucket.is_trained}
         self._places = {e.name: (i, e.numel) for i, b in trained.items() for e in b.entries}
         largest = max((bucket.numel for bucket in trained.values()), default=0)
         self._most_waiting = MOST_WAITING_BUCKETS * largest
         self._waiting: dict[int, list[int]] = {}  # The lengths of the gradients that have arrived.
+        self._unpacked: Counter[int] = Counter()  # The bytes of those that are not yet staged.
+        self._staged: dict[int, int] = {}
         self._summed: set[int] = set()
         self._summed_bytes = 0
         self._filled: set[int] = set()
         self._in_flight = 0
         self._landing: deque[int] = deque(maxlen=MOST_LANDING_BUCKETS + 1)
 
-    def now(self, buffers: int = 0) -> tuple[int, int, int]:
-        """The columns of `Held`, with `buffers` bytes more."""
-        gradients = sum(
-            sum(lengths) * self._buckets[index].dtype.itemsize
-            for index, lengths in self._waiting.items()
-        )
-        buffers += self._in_flight + self._gathers.size
-        return gradients + self._summed_bytes, buffers, sum(self._landing)
+    def now(self, gradients: int = 0, buffers: int = 0) -> tuple[int, int, int]:
+        """The columns of `Held`, with some bytes more."""
+        gradients += self._summed_bytes + sum(self._unpacked.values())
+        buffers += self._in_flight + self._gathers.size + sum(self._staged.values())
+        return gradients, buffers, sum(self._landing)
 
     def arrive(self, name: str) -> None:
+        """Take a gradient, which the trace counts for the length of this call."""
         index, numel = self._places[name]
-        arrived = self._waiting.setdefault(index, [])
-        if len(arrived) + 1 == len(self._buckets[index].entries):
-            self._dispatch(index)  # The trace still counts this last gradient.
-            return
-        if sum(map(sum, self._waiting.values())) + numel > self._most_waiting:
-            self._dispatch(max(self._waiting, key=lambda i: (i != index, sum(self._waiting[i]))))
+        bucket = self._buckets[index]
+        size = numel * bucket.dtype.itemsize
+        is_large = numel >= _PACK_AT_ONCE and not self._on_gpu
+        packs_at_once = is_large and self.is_reducing and index not in self._summed
+        if packs_at_once:
+            self._staged[index] = bucket.numel * self._wire_width(index)
+            self._reach()
         self._waiting.setdefault(index, []).append(numel)
+        if len(self._waiting[index]) == len(bucket.entries):
+            self._dispatch(index, last_gradient=size)
+            return
+        if sum(map(sum, self._waiting.values())) > self._most_waiting:
+            self._dispatch(max(self._waiting, key=lambda i: (i != index, sum(self._waiting[i]))))
+        if not packs_at_once:
+            self._unpacked[index] += size
 
     def dispatch_rest(self) -> None:
         for index in sorted(self._waiting, reverse=True):
             self._dispatch(index)
 
-    def _dispatch(self, index: int) -> None:
+    def _dispatch(self, index: int, last_gradient: int = 0) -> None:
         bucket, config = self._buckets[index], self._config
-        wire = config.communication_data_type
-        wire_width = (getattr(torch, wire) if wire else bucket.dtype).itemsize
+        wire_width = self._wire_width(index)
         staged, local_sum = bucket.numel * wire_width, bucket.numel * gradient_width(bucket, config)
         self._gathers.done_with(index)
+        self._staged.pop(index, None)
         is_summed = index in self._summed
         self._reach(buffers=local_sum if is_summed or not self.is_reducing else staged)
-        del self._waiting[index]
+        del self._waiting[index], self._unpacked[index]
         if not self.is_reducing:
             self._summed.add(index)
             self._summed_bytes += 0 if is_summed else local_sum
             return
         if is_summed:
-            self._reach(buffers=staged)
+            self._reach(-last_gradient, staged)
             self._summed.remove(index)
             self._summed_bytes -= local_sum
 
@@ -224,8 +234,12 @@ class _Reductions:
             in_place = index not in self._filled and wire_width == gradient_width(bucket, config)
             self._landing.append(0 if in_place else owned)
             self._filled.add(index)
-        self._reach(buffers=transfer)
+        self._reach(-last_gradient, transfer)
         self._in_flight = transfer if uses_backend and config.zero_optimization.overlap_comm else 0
 
-    def _reach(self, buffers: int) -> None:
-        self.peak = max(self.peak, self.now(buffers=buffers), key=lambda held: sum(held[:2]))
+    def _wire_width(self, index: int) -> int:
+        wire = self._config.communication_data_type
+        return (getattr(torch, wire) if wire else self._buckets[index].dtype).itemsize
+
+    def _reach(self, gradients: int = 0, buffers: int = 0) -> None:
+        self.peak = max(self.peak, self.now(gradients, buffers), key=lambda held: sum(held[:2]))

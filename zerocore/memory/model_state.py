@@ -23,6 +23,7 @@ class ModelState:
     buckets: list[BucketPlan]
     device: Breakdown
     host: Breakdown
+    on_gpu: bool
 
 
 def plan_model_state(model: nn.Module, config: Config, ranks: int, on_gpu: bool) -> ModelState:
@@ -54,7 +55,7 @@ def plan_model_state(model: nn.Module, config: Config, ranks: int, on_gpu: bool)
         sizes[offload.state]["optimizer"] += owned * wide * (states + (is_narrow or has_mirror))
         if has_mirror and is_narrow:
             sizes[offload.state]["buffers"] += owned * width
-    return ModelState(entries, buckets, Breakdown(**sizes[False]), Breakdown(**sizes[True]))
+    return ModelState(entries, buckets, Breakdown(**sizes[False]), Breakdown(**sizes[True]), on_gpu)
 
 
 def owned_numel(bucket: BucketPlan) -> int:

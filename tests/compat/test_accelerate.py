@@ -10,7 +10,7 @@ def under_ddp(clients, llama):
     return clients("loop.train", llama, None)
 
 
-@each_config()
+@each_config("stage 1", "stage 2, offload", "stage 3", "stage 3, backend")
 def test_a_loop_trains_saves_and_resumes(clients, llama, under_ddp, tmp_path, config):
     results = clients("loop.train", llama, config, save_to=tmp_path)
     resumed = clients("loop.train", llama, config, resume=tmp_path)

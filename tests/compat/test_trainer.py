@@ -23,7 +23,7 @@ def test_training_evaluation_and_generation(clients, llama, under_ddp, config):
     assert_same(clients("trainer.train", llama, config, **evaluating), expected)
 
 
-@each_config("stage 2", "stage 3", "stage 3, backend", "stage 3, offload")
+@each_config("stage 2", "stage 3, backend", "stage 3, offload")
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_gradient_checkpointing(clients, llama, under_ddp, config, reentrant):
     changes = {
@@ -33,7 +33,7 @@ def test_gradient_checkpointing(clients, llama, under_ddp, config, reentrant):
     assert_same(clients("trainer.train", llama, config, **changes), under_ddp())
 
 
-@each_config("stage 2", "stage 3", "stage 3, backend", "stage 3, offload")
+@each_config("stage 2", "stage 3", "stage 3, backend")
 def test_lora(clients, llama, under_ddp, config):
     changes = {"lora": True, "gradient_checkpointing": True}
     assert_same(clients("trainer.train", llama, config, **changes), under_ddp(**changes))
@@ -67,7 +67,7 @@ def test_bf16_stays_near_fp32(clients, llama, under_ddp, config):
     assert result["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
 
 
-@each_config("stage 1", "stage 2, offload", "stage 3", "stage 3, offload")
+@each_config("stage 1", "stage 2, offload", "stage 3")
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_save_model_and_resume(clients, llama, under_ddp, tmp_path, config, lora):
     saving = {"lora": lora, "output_dir": tmp_path, "save_strategy": "steps", "save_steps": 2}

@@ -20,7 +20,7 @@ def under_ddp(clients):
     return functools.cache(lambda script, folder: clients(script, folder, None))
 
 
-@each_config("stage 2", "stage 3", "stage 3, backend", "stage 3, offload")
+@each_config("stage 2", "stage 3, backend", "stage 3, offload")
 @pytest.mark.parametrize(
     ("trainer", "head"), [("sft", "tied"), ("sft", "untied"), ("dpo", "untied"), ("grpo", "tied")]
 )

@@ -29,7 +29,7 @@ from torch import nn
 import zerocore
 from zerocore.checkpoint.export import export
 
-WIDTH, SMALL_WIDTH, LAYERS, ROUNDS = 2048, 256, 12, 5
+WIDTH, SMALL_WIDTH, LAYERS, ROUNDS = 2048, 256, 12, 3
 TARGET_SHARE_OF_RAW = 1.5
 MIB = 2**20
 

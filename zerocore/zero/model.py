@@ -177,7 +177,7 @@ class ShardedModel:
         own = next((entry.name for entry in unused if entry.parameter.requires_grad), None)
         if name := next(filter(None, self.coordinator.meet("step", own).values()), None):
             raise UsageError(
-                f"No rank has a gradient for {name}, and zero_optimization.ignore_unused_parameters "
+                f"No rank has a gradient for {name}, and ignore_unused_parameters "
                 "is false. Use or freeze the parameter, or remove that key."
             )
 

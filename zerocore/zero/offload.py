@@ -75,10 +75,10 @@ class OffloadedBucket(Bucket):
                 super().add_gradient([landing])
 
     def settle(self) -> None:
-        host_copies().finish_uploads()
         super().settle()
         if self._mirror is None:
             return
+        # The comparison and the copy each wait for the device, and so for the mirror's upload.
         versions, checksum = fingerprint = self._take_fingerprint()
         if versions != self._fingerprint[0] or not torch.equal(checksum, self._fingerprint[1]):
             self._mirror.copy_(self.owned_weights)

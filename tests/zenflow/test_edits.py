@@ -97,14 +97,17 @@ def test_one_rank_sets_its_local_parameter(ranks):
 
 
 def test_offload_states_takes_the_selected_columns_off_the_device(ranks):
+    def on_device(engine):
+        return sum(t.nbytes for _, t, on_host in engine.shard_optimizer.holdings() if not on_host)
+
     def check():
         with pair_for(zenflow_config(3, **PRECISIONS["bf16"])) as pair:
             for step in range(9):
                 pair.step(gradients_at(step))
                 if step in (2, 4, 5):
-                    assert pair.engine.memory_report().device.optimizer > 0
+                    assert on_device(pair.engine) > 0
                     pair.engine.offload_states()
-                    assert pair.engine.memory_report().device.optimizer == 0
+                    assert on_device(pair.engine) == 0
                     pair.engine.reload_states()
             pair.flush()
 

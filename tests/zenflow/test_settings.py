@@ -61,7 +61,7 @@ def test_transfers_per_step(ranks, precision, stage, offload):
                 engine.step()
                 engine.sharded.settle()  # It waits for the gradient to have left.
                 counts.append(copies.bytes_to_host + copies.bytes_to_device)
-            model = sum(parameter.nbytes for parameter in engine.parameters())
+            model = (640 + 640) * (4 if precision == "fp32" else 2)
             moments_each_way = 2 * 4 * 0.1 * (640 + 640) * offload
             assert (counts[11] - counts[3]) / 8 == 1.125 * model + 2 * moments_each_way
 

@@ -80,10 +80,9 @@ class DeviceSide:
 
     def unpack_into(self, whole: Sequence[torch.Tensor]) -> None:
         """Write the master and both moments back to their places on the host."""
-        if self._moments_saved is not None:
-            self._moments_saved.synchronize()
+        master = _download(self.master)  # Downloads run in order, so the moments' is done too.
         moments = self.moments if self._offload else _download(self.moments)
-        for packed, flat in zip((_download(self.master), *moments), whole, strict=True):
+        for packed, flat in zip((master, *moments), whole, strict=True):
             scatter(packed, flat, self.columns)
 
     def _fetch_weights(self) -> torch.Tensor:

@@ -134,7 +134,9 @@ class CpuAccelerator(Accelerator):
     def empty_cache(self) -> None:
         host.release_free_memory()
 
-    def empty_host(self, numel: int, dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
+    def empty_host(
+        self, numel: int, dtype: torch.dtype, pinned: bool = False, transient: bool = False
+    ) -> torch.Tensor:
         return torch.empty(numel, dtype=dtype, device="cpu")
 
     def pin_memory(self, tensor: torch.Tensor, align_bytes: int = 1) -> torch.Tensor:

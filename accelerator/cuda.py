@@ -97,8 +97,10 @@ class CudaAccelerator(Accelerator):
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def empty_host(self, numel: int, dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
-        if pinned and numel * dtype.itemsize >= _PIN_EXACTLY_FROM:
+    def empty_host(
+        self, numel: int, dtype: torch.dtype, pinned: bool = False, transient: bool = False
+    ) -> torch.Tensor:
+        if pinned and not transient and numel * dtype.itemsize >= _PIN_EXACTLY_FROM:
             return _pinned_bytes(numel * dtype.itemsize).view(dtype)
         return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=pinned)
 
@@ -134,10 +136,13 @@ class CudaAccelerator(Accelerator):
 
 
 def _pinned_bytes(size: int) -> torch.Tensor:
-    # CUDA pins whole pages and refuses to pin one twice, so the buffer shares none with another.
-    block = np.empty(size + 2 * mmap.PAGESIZE, dtype=np.uint8)
-    start = -block.ctypes.data % mmap.PAGESIZE
-    buffer = torch.from_numpy(block[start : start + size])
+    # A mapping of its own, since CUDA pins whole pages and refuses to pin one twice.
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    # To fork a data loader's worker, Linux copies all pinned pages. Before 5.9 it instead moves
+    # this process to new pages at its next write, while the GPU goes on using the old ones.
+    pages.madvise(mmap.MADV_DONTFORK)
+    block = np.frombuffer(pages, dtype=np.uint8)
+    buffer = torch.from_numpy(block)
     runtime = torch.cuda.cudart()
     status = runtime.cudaHostRegister(buffer.data_ptr(), size, _PINNED_FOR_ALL_CONTEXTS)
     if status != runtime.cudaError.success:
@@ -150,5 +155,6 @@ def _pinned_bytes(size: int) -> torch.Tensor:
 
 
 def _unpin(address: int, device_index: int) -> None:
-    torch.cuda.synchronize(device_index)  # A copy may still be using the buffer.
-    torch.cuda.cudart().cudaHostUnregister(address)
+    with torch.cuda.device(device_index):  # Any thread may drop the last reference.
+        torch.cuda.synchronize()  # A copy may still be using the buffer.
+        torch.cuda.cudart().cudaHostUnregister(address)

@@ -133,8 +133,14 @@ class Accelerator(ABC):
     # The host
 
     @abstractmethod
-    def empty_host(self, numel: int, dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
-        """A flat host buffer, uninitialized. Only a pinned one can be copied asynchronously."""
+    def empty_host(
+        self, numel: int, dtype: torch.dtype, pinned: bool = False, transient: bool = False
+    ) -> torch.Tensor:
+        """A flat host buffer, uninitialized. Only a pinned one can be copied asynchronously.
+
+        Pinning is slow, so one that is needed anew at every step must be `transient`. Its memory
+        is then kept for the next.
+        """
 
     @abstractmethod
     def pin_memory(self, tensor: torch.Tensor, align_bytes: int = 1) -> torch.Tensor:

@@ -103,7 +103,7 @@ def _sum_squares_range(data, start, end, DTYPE: tl.constexpr, BLOCK: tl.constexp
     squares = tl.zeros([BLOCK], tl.float64)
     while start < end:
         x = _load(data, start, end, DTYPE, BLOCK).to(tl.float64)
-        squares += x * x
+        squares = tl.fma(x, x, squares)  # Same bits, and many GPUs have few float64 units.
         start += BLOCK
     return tl.sum(squares)
 

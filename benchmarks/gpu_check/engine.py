@@ -1,0 +1,126 @@
+"""The engine against plain PyTorch and ZenFlow's serial reference, on every rank."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+from benchmarks.gpu_check.findings import PASSED, Finding, Job
+from tests import parity as plain
+from tests.zenflow import running as zenflow
+from zerocore import get_accelerator
+from zerocore.comm import group
+
+POISONS = {3: math.inf, 4: math.nan}  # By step.
+
+
+def collectives(job: Job) -> Iterator[Finding]:
+    """The engine's calls to the backend. With one rank it makes none, so they are tried here."""
+    device, rank, size = get_accelerator().device(), dist.get_rank(), job.ranks
+    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        expected = (torch.arange(16 * size, device=device) % 29).to(dtype)
+        whole, own = torch.zeros_like(expected), slice(16 * rank, 16 * (rank + 1))
+        whole[own] = expected[own]
+        summed, part = whole.clone(), torch.empty_like(whole[own])
+        group._reduce_scatter(part, summed, async_op=True).wait()
+        dist.all_reduce(summed, async_op=True).wait()
+        group._all_gather(group._bytes(whole), group._bytes(whole[own]), async_op=True).wait()
+        assert_close((part, summed, whole), (expected[own], expected, expected), **zenflow.EXACT)
+    yield Finding("collectives", PASSED, f"{dist.get_backend()} on {size} rank(s)")
+
+
+def parity(job: Job) -> Iterator[Finding]:
+    device, width = get_accelerator().device(), 32 if job.is_small else 4096
+    ballast = torch.ones(width, width, device=device)
+
+    def loss_of(model: nn.Module, rank: int, index: int) -> torch.Tensor:
+        inputs = plain.batch(rank, index)
+        ballast @ ballast  # With the device behind the host, a missing wait has a chance to show.
+        return model(inputs).square().mean()
+
+    def small() -> nn.Module:
+        with device:
+            return plain.Net()
+
+    def wide() -> nn.Module:
+        sizes = itertools.pairwise((8, width, width, width, 3))
+        layers = (nn.Sequential(nn.Linear(*each, device=device), nn.Tanh()) for each in sizes)
+        return nn.Sequential(*layers)
+
+    variants = [(small, plain.sgd, 2), (small, plain.adamw, 1), (wide, _gentle_adamw, 2)]
+    cases = _some(job, itertools.product(plain.PLACEMENTS, variants), every=4)
+    for (stage, zero), (model, optimizer, gas) in cases:
+        print(f"parity: stage {stage} {zero}, {model.__name__}, {optimizer.__name__}", flush=True)
+        config = plain.config_for(stage, gas, zero)
+        plain.check_parity(model, config, loss_of, optimizer, init=stage == 3 and gas == 1)
+    yield Finding("parity with PyTorch", PASSED, f"{len(cases)} runs, over stages and offload")
+
+
+def overflow_matrix(job: Job) -> Iterator[Finding]:
+    """Good steps, and an Inf and a NaN on the last rank alone."""
+    placements = [plain.config_for(stage, zero=zero) for stage, zero in plain.PLACEMENTS]
+    placements += [zenflow.zenflow_config(*placement) for placement in zenflow.PLACEMENTS]
+    cases = _some(job, itertools.product(placements, zenflow.PRECISIONS, (0, 1)), every=13)
+    for placement, precision, clipping in cases:
+        config = placement | zenflow.PRECISIONS[precision] | {"gradient_clipping": clipping}
+        print(f"overflow: {config}", flush=True)
+        with get_accelerator().device():
+            _train_through_overflows(config, applies_them=precision == "bf16-opt-out")
+    detail = f"{len(cases)} runs, over stages, offload, ZenFlow, precisions and clipping"
+    yield Finding("overflow matrix", PASSED, detail)
+
+
+def checkpoint(job: Job) -> Iterator[Finding]:
+    configs = [plain.config_for(stage, zero=zero) for stage, zero in plain.PLACEMENTS]
+    cases = _some(job, [*configs, zenflow.zenflow_config()], every=9)
+    for index, config in enumerate(cases):
+        folder = Path(job.folder, f"checkpoint{index}")
+        model, config = plain.seeded(plain.Net), config | zenflow.PRECISIONS["bf16"]
+        with plain.engine_for(model, config, plain.adamw) as engine:
+            plain.train_engine(engine, plain.plain_loss, steps=4)
+            saving = engine.save_checkpoint(folder, async_save=True)
+            expected = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
+            saving.wait()
+            engine.load_checkpoint(folder)
+            resumed = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
+            assert_close(resumed, expected, **zenflow.EXACT)
+    yield Finding("background save and resume", PASSED, f"{len(cases)} runs")
+
+
+def _some(job: Job, cases, every: int) -> list:
+    return list(cases)[:: every if job.is_small else 1]
+
+
+def _gentle_adamw(parameters) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=1e-4, eps=1e-3)
+
+
+def _train_through_overflows(config: dict, applies_them: bool) -> None:
+    # A ZenFlow that never ends its warm-up is plain Adam.
+    endless_warm_up = zenflow.SETTINGS | {"full_warm_up_rounds": math.inf}
+    as_zenflow = {"zero_optimization": {"zenflow": endless_warm_up} | config["zero_optimization"]}
+    model = zenflow.Probe()
+    start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    with zenflow.probe_engine(config, model) as engine:
+        pair = zenflow.Pair(engine, config | as_zenflow, start)
+        for step in range(14 if "zenflow" in config["zero_optimization"] else 6):
+            mean = zenflow.gradients_at(step)
+            own = zenflow.share_of(mean)
+            if step in POISONS:
+                is_last = dist.get_rank() == dist.get_world_size() - 1
+                for gradients in (mean, own) if is_last else (mean,):
+                    gradients["wide"][3, step] = POISONS[step]
+            if is_applied := applies_them or step not in POISONS:
+                pair.step_reference(mean)
+            engine.backward(engine(own))
+            engine.step()
+            assert engine.was_step_applied() == is_applied
+            norm = torch.cat([each.flatten() for each in mean.values()]).norm()
+            assert_close(engine.get_global_grad_norm(), norm, equal_nan=True)
+            pair.assert_same_weights()
+        pair.flush()

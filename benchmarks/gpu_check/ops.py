@@ -1,0 +1,95 @@
+"""The device's kernels against their definition in plain torch."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch.testing import assert_close
+
+from benchmarks.gpu_check.findings import PASSED, SKIPPED, Finding, Job
+from benchmarks.kernels import ADAMW
+from zerocore import get_accelerator
+from zerocore.op_builder import AdamSegment, FusedAdamBuilder, ops_for, reference, tables
+from zerocore.op_builder.columns import ColumnMap, ColumnSegment, Strip
+
+LENGTHS = (0, 1, 511, 1024, 16_385, 100_003)  # Around the kernels' blocks and chunks.
+PERIOD = 1_000_003  # Odd, so that an offset which wraps at a power of two finds other values.
+
+
+def kernels(job: Job) -> Iterator[Finding]:
+    device = get_accelerator().device()
+    choice = FusedAdamBuilder(device).choose()
+    assert choice.implementation != "torch", f"There are no kernels to check: {choice.reason}"
+    implementations = ops_for(device), reference.ops(device)
+    for variant, offset in itertools.product(tables.ADAM_VARIANTS, (0, 1)):
+        assert_close(*(_step(ops, *variant, offset) for ops in implementations))
+    for dtype in tables.DTYPES:
+        assert_close(*(_move_columns(ops, dtype) for ops in implementations))
+    yield Finding("kernels", PASSED, f"{choice.implementation}, every dtype, aligned and not")
+
+
+def huge_tensor(job: Job) -> Iterator[Finding]:
+    """Each row repeats the first, so the reference has to compute only that one."""
+    accelerator, rows = get_accelerator(), 3 if job.is_small else 2**31 // PERIOD + 2
+    ops, plain = ops_for(accelerator.device()), reference.ops(accelerator.device())
+    size = f"{rows * PERIOD:,} elements"
+
+    def assert_repeats(huge: torch.Tensor, row: torch.Tensor) -> None:
+        assert_close(tuple(huge.view(rows, PERIOD).aminmax(dim=0)), (row, row))
+
+    (row,) = _segments([PERIOD], torch.bfloat16, torch.bfloat16, offset=0)
+    gradient = row.grad.repeat(rows)
+    assert_close(ops.sum_squares([gradient]), rows * plain.sum_squares([row.grad]))
+    ops.scale([gradient], 0.5)
+    plain.scale([row.grad], 0.5)
+    assert_repeats(gradient, row.grad)
+    yield Finding("norm and scale of one huge tensor", PASSED, size)
+
+    state = (row.master, row.exp_avg, row.exp_avg_sq, row.weight)
+    needed = rows * sum(tensor.nbytes for tensor in state)
+    if 1.1 * needed > accelerator.available_memory():
+        yield Finding("Adam on one huge tensor", SKIPPED, f"needs {needed / 2**30:.0f} GiB more")
+        return
+    master, *others = (tensor.repeat(rows) for tensor in state)
+    ops.adam([AdamSegment(master, gradient, *others, row.step)], ADAMW, 0.25)
+    plain.adam([row], ADAMW, 0.25)
+    for huge, expected in zip((master, *others), state, strict=True):
+        assert_repeats(huge, expected)
+    yield Finding("Adam on one huge tensor", PASSED, size)
+
+
+def _random(length: int, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
+    return torch.randn(offset + length, device=get_accelerator().device()).to(dtype)[offset:]
+
+
+def _segments(lengths, grad_dtype, weight_dtype, offset: int) -> list[AdamSegment]:
+    """The same values at every call, starting `offset` elements after an aligned address."""
+    get_accelerator().manual_seed(0)
+    segments = []
+    for step, length in enumerate(lengths, start=1):
+        master, exp_avg, exp_avg_sq = (_random(length, torch.float32, offset) for _ in range(3))
+        grad = _random(length, grad_dtype, offset)
+        weight = weight_dtype and _random(length, weight_dtype, offset).copy_(master)
+        segments.append(AdamSegment(master, grad, exp_avg, exp_avg_sq.abs_(), weight, step))
+    return segments
+
+
+def _step(ops, grad_dtype, weight_dtype, offset: int) -> tuple:
+    segments = _segments(LENGTHS, grad_dtype, weight_dtype, offset)
+    gradients = [segment.grad for segment in segments]
+    squares = ops.sum_squares(gradients)
+    ops.scale(gradients, 0.5)
+    ops.adam(segments, ADAMW, 0.3)
+    return squares, segments
+
+
+def _move_columns(ops, dtype: torch.dtype) -> tuple:
+    get_accelerator().manual_seed(0)
+    width, elements = 77, range(30, 100_000)  # It starts and ends in the middle of a row.
+    flat = _random(len(elements), dtype)
+    columns = ColumnMap([Strip(0, elements, torch.arange(width) % 3 == 1)], len(flat))
+    packed, sums = flat.new_empty(columns.length), flat.new_zeros(width, dtype=torch.float64)
+    ops.columns.gather(packed, flat, columns)
+    ops.columns.scatter(packed * 2, flat, columns)
+    ops.columns.sum_squares([ColumnSegment(flat, elements.start, sums)])
+    return packed, flat, sums

@@ -140,7 +140,8 @@ class _Gathers:
     def _prefetch_after(self, index: int) -> None:
         self._successors[self._last, self._is_backward] = index
         self._last = index
-        budget, upcoming = self._budget, []
+        budget = self._budget
+        upcoming: list[int] = []
         while budget > 0 and len(upcoming) < MOST_PREFETCHES:
             if (index, self._is_backward) not in self._successors:
                 break

@@ -56,7 +56,7 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> tuple[Any, ...]:
     """What an op's result can depend on. Raises TypeError if that is not only shapes."""
     if isinstance(value, list | tuple):
         return tuple(map(_describe, value))

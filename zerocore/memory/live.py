@@ -14,7 +14,7 @@ from zerocore.memory.breakdown import Breakdown, show_size, show_table
 from zerocore.memory.replay import host_storages
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.released import as_plain_tensors
-from zerocore.zero.weights import ShardedWeights
+from zerocore.zero.sharded_weights import ShardedWeights
 
 _HEADING = "zerocore: out of memory in"
 

@@ -143,7 +143,7 @@ def _build_without_weights(factory: Callable[[], nn.Module]) -> nn.Module:
             twins[parameter] = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         return twins[parameter]
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return factory()
 
 

@@ -68,7 +68,7 @@ def plan(
     traced, trace_error = _try_trace(job, settings)
     if traced:
         peak = job.peak(settings, batch)
-    fits = limits and limits.admit(peak)
+    fits = limits.admit(peak) if limits else None
     largest, remedies, largest_after = None, [], None
     if limits and traced:
         largest = largest_micro_batch(job, settings, batch, limits)

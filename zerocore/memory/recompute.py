@@ -114,7 +114,8 @@ class _CacheSwitch:
 
     def __init__(self, model: nn.Module) -> None:
         configs = (vars(module).get("config") for module in model.modules())
-        self._configs = list({id(c): c for c in configs if hasattr(c, "use_cache")}.values())
+        with_cache: dict[int, Any] = {id(c): c for c in configs if hasattr(c, "use_cache")}
+        self._configs = list(with_cache.values())
         self._switched: list[Any] = []
 
     def attach(self, model: nn.Module) -> list[RemovableHandle]:

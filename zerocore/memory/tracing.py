@@ -195,7 +195,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _address(tensor: torch.Tensor) -> int:
-    return torch._C._storage_address(tensor) if tensor.layout == torch.strided else 0
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import re
+import sys
 from pathlib import Path
 
 from contenders import all_contenders
@@ -62,11 +63,11 @@ def main() -> None:
     )
     device = zerocore.get_accelerator().device_model()
     print(f"{workload}\n{workload.parameters():,} parameters on {device}\n", flush=True)
-    results = {
-        name: measure(contender, workload)
-        for name, contender in all_contenders().items()
-        if re.search(arguments.only, name)
-    }
+    results = {}
+    for name, contender in all_contenders().items():
+        if re.search(arguments.only, name):
+            results[name] = measure(contender, workload)
+            print(f"{name}: {results[name].step_seconds * 1000:.0f} ms", file=sys.stderr)
     print_table(results, workload)
     if arguments.json:
         arguments.json.write_text(json.dumps({name: vars(each) for name, each in results.items()}))

@@ -189,3 +189,19 @@ def test_destroy_returns_the_memory(ranks, stage, same_host):
         assert held(trim=True) - start < 0.3 * weights and parameter() is None
 
     ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_weights_that_were_swapped_out_for_a_save_can_be_put_back(ranks, stage, tmp_path):
+    def check():
+        with engine_for(seeded(Net), config_for(stage)) as engine:
+            backups = [parameter.data for parameter in engine.parameters()]
+            for parameter in engine.parameters():
+                parameter.data = torch.ones_like(parameter)
+            engine.save_16bit_model(tmp_path)
+            for parameter, backup in zip(engine.parameters(), backups, strict=True):
+                parameter.data = backup
+            assert_same_weights(engine.module, seeded(Net), rtol=0, atol=0)
+
+    ranks(2).run(check)
+    assert all(value.eq(1).all() for value in torch.load(tmp_path / "pytorch_model.bin").values())

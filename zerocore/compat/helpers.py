@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from zerocore.accelerator import get_accelerator
 from zerocore.errors import ConfigError
-from zerocore.log import is_first_rank, logger
+from zerocore.log import logger
 from zerocore.zero.blocks import mark_as_block
 
 
@@ -62,13 +61,3 @@ def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logg
         logger.log(level, message)
     elif {-1, dist.get_rank()} & set(ranks or ()):
         logger.log(level, "[Rank %d] %s", dist.get_rank(), message)
-
-
-def see_memory_usage(message: str, force: bool = False) -> None:
-    """With `force`, log the first rank's memory, and its peak since the last call."""
-    if force and is_first_rank():
-        device = get_accelerator()
-        sizes = device.memory_allocated(), device.max_memory_allocated(), device.memory_reserved()
-        text = "%s: %.2f GiB allocated, %.2f at the peak, %.2f reserved"
-        logger.info(text, message, *(size / 2**30 for size in sizes))
-        device.reset_peak_memory_stats()

@@ -73,7 +73,7 @@ NAMES = {
     "deepspeed.runtime.pipe": _PIPELINE,
     "deepspeed.runtime.pipe.engine": _PIPELINE_ENGINE,
     "deepspeed.runtime.pipe.module": _PIPELINE,
-    "deepspeed.runtime.utils": _from("compat.helpers", "see_memory_usage"),
+    "deepspeed.runtime.utils": _from("utils", "see_memory_usage"),
     "deepspeed.runtime.zero.partition_parameters": _from(
         "compat.helpers", "zero_wrapper_for_fp_tensor_constructor"
     ),

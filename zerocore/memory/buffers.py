@@ -14,7 +14,7 @@ import torch
 from zerocore.config import Config
 from zerocore.memory.model_state import ModelState, gradient_width, owned_numel
 from zerocore.memory.tracing import Event, Mark
-from zerocore.zero.outbox import _PACK_AT_ONCE
+from zerocore.zero.outbox import PACK_AT_ONCE
 from zerocore.zero.reduction import MOST_LANDING_BUCKETS, MOST_WAITING_BUCKETS
 from zerocore.zero.residency import MOST_PREFETCHES, UNITS_KEPT_IN_BACKWARD
 
@@ -192,7 +192,7 @@ class _Reductions:
         index, numel = self._places[name]
         bucket = self._buckets[index]
         size = numel * bucket.dtype.itemsize
-        is_large = numel >= _PACK_AT_ONCE and not self._on_gpu
+        is_large = numel >= PACK_AT_ONCE and not self._on_gpu
         packs_at_once = is_large and self.is_reducing and index not in self._summed
         if packs_at_once:
             self._staged[index] = bucket.numel * self._wire_width(index)

@@ -105,6 +105,8 @@ def _holdings(model: ShardedModel) -> Iterator[tuple[str, torch.Tensor, bool]]:
                 yield "gradients", waiting, False
     yield from (("gradients", each, False) for each in model.reducer.local_sums())
     yield from (("buffers", each, False) for each in model.reducer.buffers())
+    if model.optimizer is not None:
+        yield from model.optimizer.holdings()
 
 
 def _is_view_of(tensor: torch.Tensor, buffer: torch.Tensor) -> bool:

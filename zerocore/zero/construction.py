@@ -21,7 +21,8 @@ from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.placement import mark_of
 from zerocore.zero.plan import BucketPlan, Offload, weight_dtype
 from zerocore.zero.registry import Entry
-from zerocore.zero.weights import ShardedWeights, make_ordinary, slot_of
+from zerocore.zero.sharded_weights import ShardedWeights
+from zerocore.zero.weights import make_ordinary, slot_of
 
 _WORTH_RETURNING = 2**18  # Elements.
 _open: list["Init"] = []

@@ -29,8 +29,9 @@ from zerocore.zero.plan import BucketPlan, plan_buckets, weight_dtype
 from zerocore.zero.reduction import LossScale, Reducer
 from zerocore.zero.registry import build_registry
 from zerocore.zero.residency import residency
+from zerocore.zero.sharded_weights import ShardedWeights
 from zerocore.zero.topology import Topology
-from zerocore.zero.weights import ShardedWeights, Weights
+from zerocore.zero.weights import Weights
 
 _owners: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDictionary()
 # Peers may read these at any time, so they outlive an engine that was dropped without `close`.

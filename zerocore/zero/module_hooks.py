@@ -14,7 +14,8 @@ from zerocore.config import Config
 from zerocore.zero.registry import Entry
 from zerocore.zero.released import is_released
 from zerocore.zero.residency import Usage, residency
-from zerocore.zero.weights import ShardedWeights, slot_of
+from zerocore.zero.sharded_weights import ShardedWeights
+from zerocore.zero.weights import slot_of
 
 
 class _Needs(NamedTuple):

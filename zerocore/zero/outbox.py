@@ -14,7 +14,7 @@ from zerocore.zero.released import as_plain_tensors
 
 # On the host a gradient this long is packed on arrival, while it is in cache. Freeing it at once
 # also spares the allocator from giving pages back, and faulting them in again for the next one.
-_PACK_AT_ONCE = 2**16
+PACK_AT_ONCE = 2**16
 
 
 class Outbox:
@@ -37,7 +37,7 @@ class Outbox:
 
     def is_worth_staging(self, index: int) -> bool:
         """Whether to `stage` this entry's gradient without waiting for the rest of the bucket."""
-        is_large = len(self._plan.spans[index]) >= _PACK_AT_ONCE
+        is_large = len(self._plan.spans[index]) >= PACK_AT_ONCE
         return is_large and self.held is None and self.bucket.group.device.type == "cpu"
 
     def stage(self, indices: Iterable[int], factor: float) -> None:

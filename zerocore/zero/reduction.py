@@ -20,7 +20,7 @@ from zerocore.zero.outbox import Outbox
 from zerocore.zero.registry import Entry
 from zerocore.zero.released import as_plain_tensors
 from zerocore.zero.residency import residency
-from zerocore.zero.weights import ShardedWeights
+from zerocore.zero.sharded_weights import ShardedWeights
 
 # Gradients that wait for the rest of their bucket may fill this many of the largest bucket.
 MOST_WAITING_BUCKETS = 3

@@ -21,7 +21,8 @@ from zerocore.comm.coordinator import Coordinator
 from zerocore.errors import UsageError
 from zerocore.zero import released
 from zerocore.zero.backward import backward_pass
-from zerocore.zero.weights import ShardedWeights, slot_of
+from zerocore.zero.sharded_weights import ShardedWeights
+from zerocore.zero.weights import slot_of
 
 UNITS_KEPT_IN_BACKWARD = 2
 MOST_PREFETCHES = 2

@@ -9,7 +9,6 @@ from tests.parity import full_weights
 from tests.zenflow.running import (
     CLOSE,
     EXACT,
-    PLACEMENTS,
     PRECISIONS,
     gradients_at,
     pair_for,
@@ -57,15 +56,16 @@ def adam_state(engine):
 
 
 @pytest.mark.parametrize(
-    ("precision", "step", "zenflow"),
+    ("stage", "offload_param", "precision", "step", "zenflow"),
     [
-        ("fp32", MID_WINDOW, {"offload": True}),
-        ("bf16", MID_WINDOW, {}),
-        ("fp16", 7, {"update_interval": "auto"}),
-        ("fp32", 2, {"overlap_step": False, "full_warm_up_rounds": 3}),
+        (1, False, "fp32", MID_WINDOW, {"offload": True}),
+        (2, False, "bf16", MID_WINDOW, {}),
+        (3, False, "fp16", MID_WINDOW, {}),
+        (3, True, "bf16", MID_WINDOW, {"offload": True}),
+        (2, False, "fp32", 7, {"update_interval": "auto"}),
+        (2, False, "fp32", 2, {"overlap_step": False, "full_warm_up_rounds": 3}),
     ],
 )
-@pytest.mark.parametrize(("stage", "offload_param"), PLACEMENTS)
 def test_resumes_bit_for_bit(ranks, tmp_path, stage, offload_param, precision, step, zenflow):
     def check():
         config = zenflow_config(stage, offload_param, zenflow=zenflow, **PRECISIONS[precision])

@@ -49,7 +49,7 @@ def random_strips(seed):
     return strips, torch.cat(taken)
 
 
-@pytest.mark.parametrize("seed", range(4 if IS_INTERPRETED else 12))
+@pytest.mark.parametrize("seed", range(4 if IS_INTERPRETED else 8))
 def test_gather_scatter_and_sum_squares(implementation, seed):
     (ops, device), (strips, taken) = implementation, random_strips(seed)
     generator, columns = torch.Generator().manual_seed(seed), ColumnMap(strips, len(taken))

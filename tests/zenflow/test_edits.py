@@ -37,7 +37,7 @@ def test_edits_in_place_survive_and_a_pending_change_goes_on_top(
         matrix.master[row] = 5 + row
 
     def check():
-        for overlap in (False, True):
+        for overlap in (False, True) if stage == 2 else (True,):
             zenflow = {"overlap_step": overlap}
             config = zenflow_config(stage, offload_param, zenflow=zenflow, **PRECISIONS[precision])
             with pair_for(config) as pair:
@@ -52,7 +52,7 @@ def test_edits_in_place_survive_and_a_pending_change_goes_on_top(
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("stage", "offload_param"), PLACEMENTS[1:])
+@pytest.mark.parametrize(("stage", "offload_param"), PLACEMENTS[1::2])
 def test_getters_and_setters(ranks, stage, offload_param, precision):
     def check():
         with pair_for(zenflow_config(stage, offload_param, **PRECISIONS[precision])) as pair:

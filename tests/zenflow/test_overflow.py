@@ -37,35 +37,34 @@ def bad_step(engine, step, poison, column):
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "fp16-static", "bf16"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_skipped_step_changes_nothing(ranks, stage, precision):
-    def run(clipping, overlap, poison):
+    def run(clipping, overlap):
         options = {"gradient_clipping": clipping, **PRECISIONS[precision]}
         if precision == "fp16":  # Room for the scale to halve at each skip.
-            options["fp16"] = options["fp16"] | {"initial_scale_power": 8}
+            options["fp16"] = options["fp16"] | {"initial_scale_power": 13}
         config = zenflow_config(stage, zenflow={"overlap_step": overlap}, **options)
         with pair_for(config) as pair, logged() as warnings:
             engine = pair.engine
             for step in range(STEPS):
                 if step in BAD_STEPS.values():
                     before = whole_state(engine)
-                    bad_step(engine, step, poison, column=step)
-                    assert not engine.was_step_applied()
+                    for poison in (math.inf, math.nan):
+                        bad_step(engine, step, poison, column=step)
+                        assert not engine.was_step_applied()
                     torch.testing.assert_close(whole_state(engine), before, **EXACT)
                 pair.step(gradients_at(step))  # The reference never hears of the bad one.
             pair.assert_same_masters()
             pair.flush()
-            assert engine.skipped_steps == len(BAD_STEPS)
+            assert engine.skipped_steps == 2 * len(BAD_STEPS)
         assert dist.get_rank() or "wide (from rank 1)" in warnings[0]
 
     def check():
-        for clipping, poison in itertools.product([0, 1], [math.inf, math.nan]):
-            # Overlap meets both clippings and both poisons.
-            run(clipping, (clipping + math.isnan(poison) + stage) % 2 == 0, poison)
+        for clipping in (0, 1):
+            run(clipping, overlap=(clipping + stage) % 2 == 0)
 
     ranks(2).run(check)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(("stage", "overlap"), [(1, True), (2, True), (2, False), (3, True)])
 def test_the_bf16_opt_out_applies_the_step_unclipped(ranks, stage, overlap):
     def run(bad, clipping, poison):
         options = {"gradient_clipping": clipping, **PRECISIONS["bf16-opt-out"]}

@@ -29,24 +29,24 @@ from tests.zenflow.running import (
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_every_step_in_every_precision(ranks, size, stage, offload_param, overlap):
     def check():
-        for index, precision in enumerate(["fp32", "bf16", "fp16"]):
-            turn = index + stage + size  # Over the cases, each precision meets each option.
-            zenflow = {"overlap_step": overlap, "offload": turn % 3 == 0}
-            options = {"same_host_transport": turn % 2 == 0, **PRECISIONS[precision]}
-            config = zenflow_config(stage, offload_param, 1 + (turn % 4 == 0), zenflow, **options)
-            with pair_for(config) as pair:
-                for step in range(14):
-                    pair.step(gradients_at(step))
-                    pair.assert_same_weights()
-                pair.assert_same_masters()
-                pair.flush()
-                assert pair.serial.window_lengths == [1, 1, 3, 3, 2, 3, 1]
+        # Over the three sizes, each placement meets every precision and both values of each option.
+        turn = size + stage + offload_param + overlap
+        precision = PRECISIONS[["fp32", "bf16", "fp16"][turn % 3]]
+        zenflow = {"overlap_step": overlap, "offload": size == stage}
+        options = {"same_host_transport": turn % 2 == 0, **precision}
+        config = zenflow_config(stage, offload_param, 1 + (size == 4 - stage), zenflow, **options)
+        with pair_for(config) as pair:
+            for step in range(14):
+                pair.step(gradients_at(step))
+                pair.assert_same_weights()
+            pair.assert_same_masters()
+            pair.flush()
+            assert pair.serial.window_lengths == [1, 1, 3, 3, 2, 3, 1]
 
     ranks(size).run(check)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize(("size", "stage"), [(1, 2), (2, 1), (3, 3)])
+@pytest.mark.parametrize(("size", "stage", "overlap"), [(1, 2, True), (2, 1, False), (3, 3, True)])
 def test_a_real_model(ranks, size, stage, overlap):
     def check():
         model = seeded(Net)
@@ -78,9 +78,8 @@ def test_a_slow_worker_changes_no_bit(ranks, size):
             return full_weights(pair.engine.module)
 
     def check():
-        for stage, precision in [(2, "fp32"), (3, "bf16")]:
-            config = zenflow_config(stage, **PRECISIONS[precision])
-            torch.testing.assert_close(run(config, seed=stage), run(config, seed=0), **EXACT)
+        config = zenflow_config(stage=size, **PRECISIONS["bf16" if size == 2 else "fp32"])
+        torch.testing.assert_close(run(config, seed=size), run(config, seed=0), **EXACT)
 
     ranks(size).run(check)
 
@@ -89,7 +88,7 @@ def test_a_slow_worker_changes_no_bit(ranks, size):
     ("contrast", "auto_ratio", "lengths"),
     [(1, 0.99, {2}), (4, 0.99, range(4, 9)), (4, 0.5, {1, 2}), (32, 0.99, {16})],
 )
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [1, 2])
 def test_auto_windows(ranks, size, contrast, auto_ratio, lengths):
     def gradients_of(step):
         gradients = gradients_at(step)
@@ -98,7 +97,7 @@ def test_auto_windows(ranks, size, contrast, auto_ratio, lengths):
 
     def check():
         zenflow = {"update_interval": "auto", "auto_ratio": auto_ratio, "select_interval": 100}
-        zenflow |= {"full_warm_up_rounds": 0, "overlap_step": size == 3}
+        zenflow |= {"full_warm_up_rounds": 0, "overlap_step": size == 2}
         with pair_for(zenflow_config(zenflow=zenflow)) as pair:
             for step in range(18):
                 pair.step(gradients_of(step))

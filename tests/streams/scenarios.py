@@ -1,0 +1,190 @@
+"""Scripts for the recorder to follow. They run on the ranks.
+
+None reads a loss or uploads a batch between steps, since such a wait would hide a missing one.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import zerocore
+from tests.parity import (
+    OFFLOADS,
+    PLACEMENTS,
+    Net,
+    adamw,
+    batch,
+    config_for,
+    engine_for,
+    seeded,
+    sgd,
+)
+from tests.ranks import logged
+from tests.streams.recorder import recording
+from zerocore import utils
+
+BF16 = {"bf16": {"enabled": True}}
+STATE, WEIGHTS = {"offload_optimizer": {"device": "cpu"}}, {"offload_param": {"device": "cpu"}}
+ZENFLOW = {
+    "topk_ratio": 0.25,
+    "update_interval": 2,
+    "select_strategy": "step",
+    "select_interval": 5,  # In the middle of a window.
+    "full_warm_up_rounds": 1,
+    "overlap_step": True,
+}
+
+
+class Skipping(Net):
+    def forward(self, x, skipped=()):
+        x = self.stem(x.to(self.stem.weight.dtype))
+        for index, layer in enumerate([*self.blocks, self.head]):
+            x = x if index in skipped else layer(x)
+        return x
+
+
+class Run:
+    """An engine and its data."""
+
+    def __init__(self, engine, recorder, folder):
+        self.engine, self.recorder, self.folder = engine, recorder, folder
+        self.inputs = batch(dist.get_rank(), 0)
+        self.weight = engine.module.blocks[0].up.weight
+
+    def backward(self, factor=1.0, **options):
+        self.engine.backward(self.engine(self.inputs, **options).float().square().mean() * factor)
+
+    def train(self, steps=1, **options):
+        for _ in range(steps * self.engine.gradient_accumulation_steps()):
+            self.backward(**options)
+            self.engine.step()
+
+    def evaluate(self):
+        with torch.no_grad():
+            self.engine(self.inputs)
+
+
+@contextlib.contextmanager
+def recorded_run(config, folder=None, make_optimizer=adamw, depth=2):
+    model = seeded(lambda: Skipping(depth))
+    with recording() as recorder, engine_for(model, config, make_optimizer) as engine, logged():
+        yield Run(engine, recorder, folder)
+
+
+def train(run):
+    run.train(factor=math.inf)
+    run.train(2)
+    assert run.engine.skipped_steps == 1
+
+
+def train_through_windows(run):
+    run.train(7)
+    run.engine.flush()
+    run.train()
+
+
+def save_and_load(run):
+    run.train(3)
+    saving = run.engine.save_checkpoint(run.folder, async_save=True)
+    run.train(2)
+    saving.wait()
+    run.evaluate()
+    run.engine.load_checkpoint(run.folder)
+    run.train()
+
+
+def only_evaluate(run):
+    run.engine.save_checkpoint(run.folder)
+    run.evaluate()
+    run.engine.load_checkpoint(run.folder)
+    run.evaluate()
+
+
+def read_and_edit(run):
+    value = torch.ones(13, 8, device=run.engine.device)
+    run.train(3)
+    utils.safe_set_full_fp32_param(run.weight, value)
+    run.backward()
+    utils.safe_set_full_grad(run.weight, utils.safe_get_full_grad(run.weight) / 2)
+    run.engine.step()
+    utils.safe_get_full_optimizer_state(run.weight, "exp_avg")
+    run.evaluate()
+    with zerocore.zero.GatheredParameters(run.weight, modifier_rank=0), torch.no_grad():
+        run.weight.copy_(value)
+    run.evaluate()
+    run.engine.module.load_state_dict(Skipping(depth=2).state_dict())
+    run.train(2)
+    run.engine.offload_states()
+    run.engine.reload_states()
+    run.train()
+
+
+def diverge(run):
+    """Prefetches guess wrong, and a rank serves gathers that it has no use for."""
+    run.train(skipped=[1, 2] * dist.get_rank())
+    run.train()
+    run.train(skipped=[1, 2])
+
+
+def adamw_on_vectors(parameters):
+    """ZenFlow selects all of a vector, which leaves the host nothing to fetch."""
+    return adamw([parameter for parameter in parameters if parameter.ndim == 1])
+
+
+class Scenario(NamedTuple):
+    script: Callable[[Run], None]
+    config: dict
+    ranks: int = 2
+    make_optimizer: Callable | None = adamw
+
+    def record(self, folder):
+        """This rank's trace."""
+        with recorded_run(self.config, folder, self.make_optimizer) as run:
+            self.script(run)
+        return run.recorder.trace
+
+
+def zenflow(stage=2, zero=None, top_level=BF16, **settings):
+    zero = STATE | {"zenflow": ZENFLOW | settings} | (zero or {})
+    return config_for(stage, zero=zero, **top_level)
+
+
+def _by_name():
+    for stage, zero in PLACEMENTS:
+        name = "-".join([f"stage{stage}", *zero])
+        overlapped = config_for(stage, 2, zero | {"overlap_comm": True}, **BF16)
+        yield f"{name}-bf16-overlap", Scenario(train, overlapped)
+        in_line = zero | {"overlap_comm": False, "stage3_prefetch_bucket_size": 0}
+        yield f"{name}-fp32-async-save", Scenario(save_and_load, config_for(stage, zero=in_line))
+    for stage, zero in OFFLOADS[1:]:
+        name, config = "-".join([f"stage{stage}", *zero]), config_for(stage, zero=zero, **BF16)
+        yield f"{name}-edits-one-rank", Scenario(read_and_edit, config, ranks=1)
+
+    both, pageable = STATE | WEIGHTS, {"device": "cpu", "pin_memory": False}
+    yield "stage1-sgd", Scenario(train, config_for(1, zero=STATE, **BF16), make_optimizer=sgd)
+    yield "pageable", Scenario(train, config_for(3, zero=dict.fromkeys(both, pageable), **BF16))
+    yield "diverging", Scenario(diverge, config_for(3))
+    yield "evaluation", Scenario(only_evaluate, config_for(3, zero=WEIGHTS), 1, None)
+    yield "hpz", Scenario(train, config_for(3, zero=both | {"zero_hpz_partition_size": 2}), 4)
+    on_host = {"activation_checkpointing": {"cpu_checkpointing": True}}
+    yield "cpu-checkpointing", Scenario(train, config_for(3, **on_host))
+
+    yield "zenflow", Scenario(train_through_windows, zenflow())
+    yield "zenflow-async-save", Scenario(save_and_load, zenflow(1, top_level={}))
+    yield "zenflow-auto", Scenario(train, zenflow(3, update_interval="auto"))
+    alone = {
+        "in-line": zenflow(overlap_step=False, top_level={}),
+        "offload_param": zenflow(3, WEIGHTS),
+    }
+    for name, config in alone.items():
+        yield f"zenflow-{name}", Scenario(train_through_windows, config, ranks=1)
+    config = zenflow(offload=True)
+    yield "zenflow-device-only", Scenario(train_through_windows, config, 1, adamw_on_vectors)
+    yield "zenflow-edits", Scenario(read_and_edit, config, ranks=1)
+
+
+SCENARIOS = dict(_by_name())

@@ -1,0 +1,60 @@
+"""The engine has no race on a simulated GPU, and would have one without any of its waits."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.streams import races
+from tests.streams.accelerator import PACKAGE
+from tests.streams.races import RaceError, Site
+from tests.streams.scenarios import SCENARIOS
+
+WAIT = re.compile(r"synchronize|wait|wait_\w+|record_stream|finish|finish_uploads|result")
+# Calls with such a name that guard no tensor, by file and the start of their text.
+NOT_FOR_TENSORS = {
+    "launcher/": "",  # Processes.
+    "comm/channel.py": "work.wait",  # Messages between hosts,
+    "checkpoint/background.py": "self._group.allgather",  # likewise.
+    "checkpoint/engine_methods.py": "save.wait",  # Files.
+    "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
+    "phases.py": "self._marks",  # Timings.
+    "watch/monitors.py": "self._run.finish",  # Weights & Biases.
+}
+
+
+def waits_in_source():
+    """Every method call with the name of a wait. The glob does not follow the two symlinks."""
+    for path in sorted(Path(PACKAGE).rglob("*.py")):
+        file = str(path).removeprefix(PACKAGE)
+        excused = tuple(text for start, text in NOT_FOR_TENSORS.items() if file.startswith(start))
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+            is_wait = is_method and WAIT.fullmatch(node.func.attr)
+            if is_wait and not ast.unparse(node).startswith(excused):
+                yield Site(file, node.func.end_lineno, node.func.attr)
+
+
+def has_race(trace, without=None):
+    try:
+        races.check(trace, without)
+    except RaceError:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_there_is_no_race(traces, name):
+    assert traces(name)
+    for trace in traces(name):
+        races.check(trace)
+
+
+@pytest.mark.parametrize("site", list(waits_in_source()), ids=str)
+def test_removing_a_wait_makes_one(traces, site):
+    for trace in (trace for name in SCENARIOS for trace in traces(name)):
+        is_reached = any(site in getattr(entry, "sites", ()) for entry in trace)
+        if is_reached and has_race(trace, without=site) and not has_race(trace):
+            return
+    pytest.fail(f"No scenario needs {site}. Add one that does, or remove the wait.")

@@ -117,8 +117,12 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for a script that calls `backward` on it itself."""
+        return self._scaled(loss, self.loss_scaler.scale)
+
+    def _scaled(self, loss: torch.Tensor, scale: float) -> torch.Tensor:
+        """Tells the gradient path of `scale`, so that it stays the one place that divides."""
         self._check_trains("backward")
-        scale, scaler, reducer = self.loss_scaler.scale, self.loss_scaler, self.sharded.reducer
+        scaler, reducer = self.loss_scaler, self.sharded.reducer
 
         def announce(gradient: torch.Tensor) -> None:
             backward_pass.loss_scales[id(scaler)] = scale
@@ -136,9 +140,11 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise UsageError(f"backward needs a scalar loss, but got {found}. Pass `loss.mean()`.")
+        steps = self.accumulation.steps if scale_wrt_gas else 1
         with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
-            self.scale(loss).backward(retain_graph=retain_graph)
-        share = loss / self.accumulation.steps if scale_wrt_gas else loss
+            # Tensors outside any engine get the window's share too, as under DeepSpeed.
+            self._scaled(loss, self.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
+        share = loss / steps
         self.watch.note_loss(share.detach())
         return share
 
@@ -271,6 +277,10 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
     def reload_states(self, non_blocking: bool = False) -> None:
         """Undo `offload_states`."""
         parking.unpark(self.sharded)
+
+    def empty_partition_cache(self) -> None:
+        """Give cached device memory back. No weights stay gathered between calls."""
+        get_accelerator().empty_cache()
 
     def memory_report(self) -> Any:
         """The memory that this rank holds now, in the planner's categories."""

@@ -21,6 +21,7 @@ class EngineSettings:
     accumulation: Accumulation
     topology: Topology
     optimizer: Any
+    mpu: Any
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +50,23 @@ class EngineSettings:
     @property
     def micro_steps(self) -> int:
         return self.accumulation.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self.accumulation.resume(count, count % self.accumulation.steps)
+
+    @property
+    def basic_optimizer(self) -> Any:
+        """The script's own optimizer, or the one that the config describes."""
+        return self.optimizer and self.optimizer.optimizer
+
+    @property
+    def data_parallel_group(self) -> Any:
+        return dist.group.WORLD if self.mpu is None else self.mpu.get_data_parallel_group()
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        sizes = self.batch_sizes
+        return sizes.total, sizes.micro, sizes.accumulation_steps
 
     def train_batch_size(self) -> int:
         return self.batch_sizes.total
@@ -82,6 +100,29 @@ class EngineSettings:
     def get_lr(self) -> list[float]:
         """Each parameter group's learning rate."""
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_mom(self) -> list[Any]:
+        """Each parameter group's betas, or its momentum."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas", group.get("momentum")) for group in groups]
+
+    def optimizer_name(self) -> str | None:
+        return self.settings.optimizer.type.lower() if self.settings.optimizer else None
+
+    def loss_scale(self) -> float:
+        return self.settings.fp16.loss_scale
+
+    def zero_cpu_offload(self) -> bool:
+        return self.settings.zero_optimization.offload_optimizer.device == "cpu"
+
+    def zero_offload_optimizer(self) -> Any:
+        return (
+            self.settings.zero_optimization.offload_optimizer if self.zero_cpu_offload() else None
+        )
+
+    def zero_offload_param(self) -> Any:
+        section = self.settings.zero_optimization.offload_param
+        return section if section.device == "cpu" else None
 
     def gradient_clipping(self) -> float:
         return self.settings.gradient_clipping

@@ -205,3 +205,23 @@ def test_weights_that_were_swapped_out_for_a_save_can_be_put_back(ranks, stage, 
 
     ranks(2).run(check)
     assert all(value.eq(1).all() for value in torch.load(tmp_path / "pytorch_model.bin").values())
+
+
+@pytest.mark.parametrize("stages", [(2, 3), (3, 3), (3, 0)])
+def test_a_dropped_engine_hands_over_its_optimizer_state(ranks, stages):
+    def check():
+        reference, model = seeded(Net), seeded(Net)
+        plain, optimizer = adamw(reference.parameters()), adamw(model.parameters())
+        for stage in stages:
+            train_reference(reference, plain_loss, plain, 2)
+            engine = zerocore.initialize(
+                model=model, optimizer=optimizer, config=config_for(stage)
+            )[0]
+            train_engine(engine, plain_loss, 2)
+            assert_same_weights(model, reference)
+            with pytest.raises(UsageError, match="holds this optimizer's state"):
+                optimizer.load_state_dict(plain.state_dict())
+            del engine
+            gc.collect()
+
+    ranks(2).run(check)

@@ -172,6 +172,30 @@ def test_initialize_builds_the_loader_and_scheduler_and_says_so(ranks, tmp_path)
     assert silence == ""
 
 
+def test_zero_grad_before_backward_keeps_a_faster_peers_gradient(ranks):
+    def loss_of(model, rank, index):
+        if rank == 0:
+            model(batch(rank, 99))
+        return plain_loss(model, rank, index)
+
+    def backward(engine, loss):
+        engine.optimizer.zero_grad()
+        engine.backward(loss)
+
+    config = config_for(3, same_host_transport=False)
+    ranks(2).run(check_parity, Net, config, loss_of, backward=backward)
+
+
+def test_tensors_outside_the_engine_get_the_windows_share(ranks):
+    def check():
+        outside = torch.ones((), requires_grad=True)
+        with engine_for(Net(), config_for(2, 4)) as engine:
+            engine.backward(plain_loss(engine, 0, 0) + outside)
+        return outside.grad.item()
+
+    assert ranks(2).run(check) == [0.25, 0.25]
+
+
 def test_keys_that_forbid_unused_parameters_and_hide_the_norm(ranks):
     def check():
         zero = {"ignore_unused_parameters": False, "compute_grad_norm": False}

@@ -81,11 +81,20 @@ def test_any_elementwise_optimizer(ranks, kind):
     ranks(3).run(check_parity, Net, config_for(3), make_optimizer=kind)
 
 
+class Normalized(optim.SGD):
+    """Each element's step depends on all the others."""
+
+    def step(self, closure=None):
+        gradients = [p.grad for group in self.param_groups for p in group["params"]]
+        torch._foreach_div_(gradients, torch.nn.utils.get_total_norm(gradients))
+        super().step()
+
+
 def muon(parameters):
     return optim.Muon(parameters, lr=0.01)
 
 
-@pytest.mark.parametrize("kind", [optim.Adafactor, Lamb])
+@pytest.mark.parametrize("kind", [optim.Adafactor, Lamb, Normalized])
 def test_an_optimizer_that_needs_matrices_gets_them_or_is_refused(ranks, kind):
     def refused():
         model = Net()

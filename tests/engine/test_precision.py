@@ -173,3 +173,14 @@ def test_loaded_and_edited_weights_survive_the_next_step(ranks, stage, zero, bf1
             torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_batch_norm_trains_in_bf16(ranks, stage):
+    def check():
+        model = nn.Sequential(Net(), nn.BatchNorm1d(3))
+        with engine_for(model, config_for(stage, bf16={"enabled": True})) as engine:
+            losses, _ = train_engine(engine, plain_loss, 3)
+            assert losses[2] < losses[0] and model[1].running_mean.dtype == torch.float32
+
+    ranks(2).run(check)

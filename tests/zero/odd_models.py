@@ -132,6 +132,18 @@ for base in (Recomputed, FrozenWithAdapter):
     case(type(f"{base.__name__}NonReentrant", (base,), {"reentrant": False}))
 
 
+@case
+class RecomputedMethodReadsAWeight(Net):
+    def forward(self, x, rank, index):
+        return checkpoint(self.body, x.requires_grad_(), use_reentrant=True)
+
+    def body(self, x):
+        x = x * self.stem.bias
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
 # Weight lifetime
 
 
@@ -241,6 +253,16 @@ class OtherDtypes(nn.Module):
     def forward(self, x, rank, index):
         mixed = self.spectral(x.cfloat()) * self.spectral.bias.conj()
         return self.wide(mixed.abs().double())[:, self.order].float()
+
+
+@case
+class Scripted(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.jit.script(nn.Linear(8, 3))
+
+    def forward(self, x, rank, index):
+        return super().forward(x)
 
 
 # torch.nn's own layers

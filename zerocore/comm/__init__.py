@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_OWN_NAMES = {"init_distributed", "get_local_rank"}
+_OWN_NAMES = {"init_distributed", "get_local_rank", "get_world_group"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ then act on the same message, the most urgent one, and those it did not satisfy 
 1. A *task* (gather these weights, reduce this bucket) is run by all ranks that hold a part of it,
    whether they asked for it or not. Of several, the one that comes first in an ordinary pass
    runs, so a rank that skipped a block waits until the others have caught up.
-2. A *pause* (the end of forward, of backward) ends once no rank asks for anything more urgent.
+2. A *pause* (the end of forward, of backward) ends once no rank has a task of that pass left.
 3. A *meeting* (step, save) needs all ranks. If all wait in different ones, all raise.
 
 Round k holds each rank's k-th message, so the order depends on the program and never on timing.
@@ -39,8 +39,8 @@ class Urgency(IntEnum):
     """Kinds of message, most urgent first."""
 
     FORWARD_TASK = 0
-    BACKWARD_TASK = 1
-    FORWARD_PAUSE = 2
+    FORWARD_PAUSE = 1  # So no gradient reaches a rank that has yet to call `zero_grad`.
+    BACKWARD_TASK = 2
     BACKWARD_PAUSE = 3
     MEETING = 4
 

@@ -70,6 +70,11 @@ def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
+def get_world_group() -> dist.ProcessGroup | None:
+    """The group of all ranks."""
+    return dist.group.WORLD
+
+
 def get_timeout() -> timedelta:
     """The longest that a rank waits for another."""
     return _timeout

@@ -120,31 +120,31 @@ def _lent(
 
 
 def _acts_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Try a copy of the optimizer on a matrix, and another on that matrix cut in three."""
+    """Try a copy of the optimizer on a matrix, and three more on a slice of it each."""
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         values = torch.randn(4, 48, generator=generator) * torch.linspace(0.1, 3, 48)
     start, *gradients = values.to(get_accelerator().device())
 
-    def run(group: dict[str, Any], cut: Any) -> torch.Tensor:
-        tensors = [part.clone() for part in cut(start)]
+    def change(group: dict[str, Any], part: slice, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = start[part].clone().view(shape)
         trial = object.__new__(type(optimizer))
         vars(trial).update(vars(optimizer), state=defaultdict(dict))
         vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
         settings = copy.deepcopy({key: group[key] for key in group if key != "params"})
         if settings.get("lr") is not None:  # A warm-up may have set it to 0.
             settings["lr"] = 0.1
-        trial.param_groups = [{**settings, "params": tensors}]
+        trial.param_groups = [{**settings, "params": [tensor]}]
         for gradient in gradients:
-            for tensor, part in zip(tensors, cut(gradient), strict=True):
-                tensor.grad = part.clone()
+            tensor.grad = gradient[part].clone().view(shape)
             type(optimizer).step(trial)
-        return torch.cat([tensor.flatten() for tensor in tensors]) - start
+        return tensor.flatten() - start[part]
 
     try:
         for group in optimizer.param_groups:
-            whole = run(group, lambda flat: [flat.view(6, 8)])
-            pieces = run(group, lambda flat: flat.split([11, 0, 37]))
+            whole = change(group, slice(48), (6, 8))
+            parts = slice(0, 11), slice(11, 11), slice(11, 48)
+            pieces = torch.cat([change(group, part, start[part].shape) for part in parts])
             if not whole.any() or not torch.allclose(whole, pieces, rtol=1e-4, atol=1e-6):
                 return False
     except Exception:  # Whatever cannot take a flat tensor needs whole ones.

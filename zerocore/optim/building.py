@@ -10,7 +10,13 @@ from zerocore.config import Config
 from zerocore.errors import ConfigError
 from zerocore.optim.adam import FusedAdam, ShardAdam, is_fusable
 from zerocore.optim.adapter import TorchAdapter
-from zerocore.optim.interface import EngineOptimizer, ShardOptimizer, forbid_direct_step
+from zerocore.optim.interface import (
+    EngineOptimizer,
+    ShardOptimizer,
+    forbid_direct_load,
+    forbid_direct_step,
+    warn_of_empty_state,
+)
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 from zerocore.optim.schedules import build_scheduler
@@ -65,6 +71,8 @@ def run_on_pieces(
     else:
         shards = (ShardAdam if is_fusable(optimizer) else TorchAdapter)(optimizer, model)
     model.on_close.enter_context(optimizer.register_step_pre_hook(forbid_direct_step))
+    model.on_close.enter_context(optimizer.register_load_state_dict_pre_hook(forbid_direct_load))
+    model.on_close.enter_context(optimizer.register_state_dict_pre_hook(warn_of_empty_state))
     return shards
 
 

@@ -2,23 +2,42 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from zerocore.errors import UnsupportedError, UsageError
+from zerocore.log import warn_once
 from zerocore.step.loss_scale import LossScaler
 from zerocore.zero.bucket import Piece, piece_of
 from zerocore.zero.model import ShardedModel
 
 PENDING_MASTER = "zenflow.pending"
+_HANDED_OVER = "_zerocore_state"
 
 _STEP_THROUGH_ENGINE = (
     "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
     "Call engine.step() in place of optimizer.step()."
 )
+
+
+def forbid_direct_load(*_: Any) -> None:
+    """A hook for the script's own optimizer, whose state the engine has taken."""
+    raise UsageError(
+        "The engine holds this optimizer's state, in shards. Load it before `initialize`, or use "
+        "engine.load_checkpoint or engine.optimizer.load_state_dict."
+    )
+
+
+def warn_of_empty_state(*_: Any) -> None:
+    """A hook for the same optimizer's `state_dict`."""
+    warn_once(
+        "Your optimizer's state_dict() has no state, since the engine holds it in shards. "
+        "Use engine.save_checkpoint or engine.optimizer.state_dict()."
+    )
 
 
 def forbid_direct_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -46,8 +65,13 @@ class ShardOptimizer(ABC):
         self.source = source  # The script's own optimizer, or the one that the config describes.
         self.model = model
         model.optimizer = self
+        inherited = vars(source).pop(_HANDED_OVER, {})
         for piece in model.pieces():
-            if state := source.state.pop(piece.entry.parameter, None):
+            if id(piece.entry.parameter) in inherited:
+                old, saved = inherited.pop(id(piece.entry.parameter))
+                whole = {key: old.assemble(value) for key, value in saved.elements.items()}
+                self._adopt_state(piece, saved.shared | whole)
+            elif state := source.state.pop(piece.entry.parameter, None):
                 self._adopt_state(piece, state)
 
     @abstractmethod
@@ -91,6 +115,14 @@ class ShardOptimizer(ABC):
     def flush(self) -> None:  # noqa: B027
         """Land all pending work in the weights. Collective."""
 
+    def hand_over(self, next_param_groups: object) -> None:
+        """Leave the state to an engine that takes over, if it has the same optimizer."""
+        self.flush()
+        if next_param_groups is self.source.param_groups:
+            pieces = self.model.pieces()
+            state = {id(piece.entry.parameter): (piece, self.snapshot(piece)) for piece in pieces}
+            setattr(self.source, _HANDED_OVER, state)
+
     def leave_device(self) -> None:  # noqa: B027
         """Move to the host what the optimizer keeps on the device, besides the pieces' state."""
 
@@ -111,6 +143,8 @@ class ShardOptimizer(ABC):
         if piece.entry.numel and any(not tensor.numel() for tensor in tensors):
             return  # It was made for a parameter that zero.Init had emptied.
         for key, value in state.items():
+            if key.startswith("zenflow."):
+                continue
             if key != "step" and torch.is_tensor(value) and value.shape == piece.entry.shape:
                 value = torch.empty_like(piece.master).copy_(
                     piece.entry.flatten(value)[piece.elements]
@@ -134,17 +168,22 @@ class EngineOptimizer(torch.optim.Optimizer):
     dynamic_loss_scale = property(lambda self: self.loss_scaler.dynamic)
 
     @property
-    def state(self) -> dict[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
+    def state(self) -> Mapping[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
         """The state of this rank's flat piece of each parameter."""
         shards = self._shards
         states = {piece.entry.parameter: shards.snapshot(piece) for piece in shards.model.pieces()}
-        return {parameter: state.shared | state.elements for parameter, state in states.items()}
+        return MappingProxyType({p: state.shared | state.elements for p, state in states.items()})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         raise UsageError(_STEP_THROUGH_ENGINE)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._shards.model.reducer.zero_grad()
+
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        raise UnsupportedError("Register step hooks on your own optimizer, before `initialize`.")
+
+    register_step_post_hook = register_step_pre_hook
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UnsupportedError(

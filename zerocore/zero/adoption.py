@@ -71,5 +71,9 @@ def adopt_unbucketed(entry: Entry, groups: Mapping[tuple[int, ...], Group]) -> N
 
 def move_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
     """Move the buffers to `device`. They keep their dtype unless one is given, and their values."""
-    for buffer in model.buffers():
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise UsageError(f"{name} is on the meta device and has no values. Load it first.")
+        if nn.parameter.is_lazy(buffer):
+            continue  # The registry names the layer's parameters.
         buffer.data = buffer.data.to(device, dtype if buffer.is_floating_point() else None)

@@ -64,6 +64,7 @@ class ShardedModel:
         self._serial = coordinator.next_serial()
 
         check_same_config(coordinator, config)
+        adoption.move_buffers(module, self.device, _dtype(config.data_types.buffer_dtype))
         self.entries = build_registry(
             module, param_groups, topology.rank, coordinator.ranks, weight_dtype(config)
         )
@@ -73,8 +74,7 @@ class ShardedModel:
         if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
             check_host_memory(get_fabric().world, plans)
         self._groups = self._make_groups(plans, config.same_host_transport)
-        self.weights = self._adopt(plans)
-        adoption.move_buffers(module, self.device, _dtype(config.data_types.buffer_dtype))
+        self.weights = self._adopt(plans, param_groups)
         self.buckets = [
             bucket_class(weights.plan)(
                 weights,
@@ -101,6 +101,8 @@ class ShardedModel:
             overlap=zero.overlap_comm,
             scale_local_gradients=config.scale_local_gradients,
         )
+        # The hooks outlive a dropped engine, so the next `initialize` must still find this.
+        self.reducer.owner = self._module_hooks.owner = self
 
     @property
     def transport_name(self) -> str:
@@ -191,11 +193,15 @@ class ShardedModel:
             wanted |= {sharding.gather_ranks(rank), sharding.refresh_ranks(rank)}
         return fabric.groups(wanted, fabric.choose_transport(self.coordinator, same_host))
 
-    def _adopt(self, plans: Sequence[BucketPlan]) -> list[Weights]:
+    def _adopt(self, plans: Sequence[BucketPlan], param_groups: object) -> list[Weights]:
         """Fill the buckets, and take over from any engine that had these parameters before."""
         bucketed = dict.fromkeys(entry for plan in plans for entry in plan.entries)
         for entry in bucketed:
-            if (previous := _owners.get(id(entry.parameter))) is not None:
+            if (
+                previous := _owners.get(id(entry.parameter))
+            ) is not None and not previous.is_closed:
+                if previous.optimizer is not None:
+                    previous.optimizer.hand_over(param_groups)
                 previous.close()
 
         adopted: list[Weights] = []

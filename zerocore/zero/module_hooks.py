@@ -32,6 +32,7 @@ class ModuleHooks:
     """Gathers `sharded` for the model's forward and backward, until `remove`."""
 
     def __init__(self, model: nn.Module, sharded: Sequence[ShardedWeights], config: Config) -> None:
+        self.owner: object = None  # Kept alive by the hooks on the parameters.
         self._sharded = sharded
         self._handles: list[RemovableHandle] = []
         self._accumulators: list[Any] = []
@@ -53,6 +54,8 @@ class ModuleHooks:
                     self._hook_parameter(entry, weights)
 
         for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             slots = [slot_of(parameter) for parameter in module.parameters(recurse=False)]
             own = [s.weights for s in slots if s and isinstance(s.weights, ShardedWeights)]
             buckets = list(dict.fromkeys([*by_unit.get(name, []), *own]))
@@ -76,6 +79,10 @@ class ModuleHooks:
         for module in self._model.modules() if self._sharded else ():
             _needs.pop(module, None)
 
+    def _use_for_gradient(self, weights: ShardedWeights, gradient: torch.Tensor) -> None:
+        if not weights.is_all_pinned:
+            residency.use(weights)
+
     def _hook_parameter(self, entry: Entry, weights: ShardedWeights) -> None:
         parameter = entry.parameter
         if not (entry.dtype.is_floating_point or entry.dtype.is_complex):
@@ -83,7 +90,7 @@ class ModuleHooks:
         required_grad = parameter.requires_grad
         parameter.requires_grad_(True)  # Hooks need it, and must be there if it is unfrozen.
         # Autograd can only store a gradient on a parameter that has its full shape.
-        self._handles.append(parameter.register_hook(partial(_use_for_gradient, weights)))
+        self._handles.append(parameter.register_hook(partial(self._use_for_gradient, weights)))
         if not entry.is_trained:
             self._handles.append(parameter.register_post_accumulate_grad_hook(_drop_gradient))
         if required_grad:
@@ -113,11 +120,6 @@ def _enter(module: nn.Module, args: Any) -> None:
 
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     residency.leave(module)
-
-
-def _use_for_gradient(weights: ShardedWeights, gradient: torch.Tensor) -> None:
-    if not weights.is_all_pinned:
-        residency.use(weights)
 
 
 def _drop_gradient(parameter: torch.Tensor) -> None:

@@ -12,7 +12,8 @@ from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.registry import Entry
 
 # Past these lengths a bucket only costs memory and delays the first reduction. On the host it
-# should also fit the last-level cache.
+# should also fit the last-level cache. A round through shared memory is cheap enough for half that.
+_SAME_HOST_BUCKET_LIMIT = 2**21
 _HOST_BUCKET_LIMIT = 2**22
 _DEVICE_BUCKET_LIMIT = 2**26
 
@@ -68,10 +69,11 @@ def plan_buckets(entries: Sequence[Entry], config: Config, on_host: bool) -> lis
     Below stage 3 an untrained parameter is in none, and stays as it is.
     """
     zero = config.zero_optimization
+    host_limit = _SAME_HOST_BUCKET_LIMIT if config.same_host_transport else _HOST_BUCKET_LIMIT
     limit = min(
         zero.reduce_bucket_size,
         zero.allgather_bucket_size,
-        _HOST_BUCKET_LIMIT if on_host else _DEVICE_BUCKET_LIMIT,
+        host_limit if on_host else _DEVICE_BUCKET_LIMIT,
     )
     persistent = _persistent_entries(entries, config)
 

@@ -53,6 +53,7 @@ class Reducer:
         overlap: bool,
         scale_local_gradients: bool,
     ) -> None:
+        self.owner: object = None  # Kept alive by the hooks.
         self.exposure = Exposure(buckets) if stage == 0 else None
         self.has_run = False  # Whether there has been a backward since the last update.
         self.reached_boundary = False  # Whether the last one was its window's last.

@@ -26,7 +26,7 @@ class Entry:
     aliases: tuple[str, ...] = ()  # Other names, if it is tied.
     is_local: bool = False
     group_index: int | None = None  # Its optimizer group; None if it is not trained.
-    unit: str | None = None  # The module that it is gathered with; None outside the model.
+    unit: str | None = None  # The module that it is gathered with; None if it stays whole.
 
     @property
     def is_trained(self) -> bool:
@@ -76,6 +76,14 @@ def build_registry(
         names[id(parameter)].append(name)
     blocks = find_blocks(model)
     units = {key: _unit_of(aliases, blocks) for key, aliases in names.items()}
+    own_dtypes = {}
+    for module in model.modules():
+        for key in map(id, module.parameters(recurse=False)):
+            if isinstance(module, torch.jit.ScriptModule):  # No hook can gather for it.
+                units.pop(key, None)
+            statistics = getattr(module, "running_mean", None)
+            if dtype and isinstance(statistics, torch.Tensor):  # Its kernels need both alike.
+                own_dtypes[key] = statistics.dtype
 
     group_indices = {}
     for group_index, group in enumerate(param_groups):
@@ -99,7 +107,9 @@ def build_registry(
                 parameter,
                 name,
                 full_shape(parameter),
-                dtype if dtype and parameter.is_floating_point() else parameter.dtype,
+                own_dtypes.get(key, dtype)
+                if dtype and parameter.is_floating_point()
+                else parameter.dtype,
                 sharers[mark] if mark else data_parallel,
                 aliases=tuple(aliases),
                 is_local=mark is not None,

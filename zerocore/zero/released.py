@@ -179,6 +179,8 @@ def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _is_harmless(name: str, action: str, args: tuple[Any, ...]) -> bool:
     if action == "__set__":  # `Module.to` sets `.data` to a converted copy.
         return is_released(args[0]) and is_released(args[1])
+    if name == "type_as":
+        return not is_released(args[0])
     if name == "copy_":
         return args[0] is args[1]
     if name == "is_contiguous":  # safetensors asks this of a `state_dict` value that it will save.

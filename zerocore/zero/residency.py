@@ -64,6 +64,7 @@ class Residency:
         self._frames: list[_Frame] = []
         self._held: set[ShardedWeights] = set()
         self._recent: dict[ShardedWeights, None] = {}  # Used in this backward, oldest first.
+        self._in_graph: set[ShardedWeights] = set()  # Recent ones that must wait for a gradient.
         self._prefetched: set[ShardedWeights] = set()
         self._by_storage: dict[int, ShardedWeights] = {}
         self._last_bound: ShardedWeights | None = None
@@ -82,7 +83,10 @@ class Residency:
                     f"{parameter.ds_name} is sharded, but belongs to no engine. "  # type: ignore[attr-defined]
                     "Pass its model to zerocore.initialize, or build it outside zero.Init."
                 )
-            self.use(slot.weights)  # type: ignore[arg-type]
+            assert isinstance(slot.weights, ShardedWeights)
+            if not self._frames:  # A recomputation outside any hook may save the parameter itself.
+                self._in_graph.add(slot.weights)
+            self.use(slot.weights)
 
     def enter(self, module: nn.Module, unit: object, needs: list[ShardedWeights]) -> None:
         """Begin a module call. If it is the call of `unit`, it keeps all of that unit's weights."""
@@ -136,6 +140,7 @@ class Residency:
     def done_with(self, weights: ShardedWeights) -> None:
         """Release weights that backward is not expected to need again."""
         self._recent.pop(weights, None)
+        self._in_graph.discard(weights)
         self._release_if_idle(weights)
 
     def finish_backward(self) -> list[Coordinator]:
@@ -181,7 +186,8 @@ class Residency:
             newest_first = dict.fromkeys(self.usages[each].unit for each in reversed(self._recent))
             kept = list(newest_first)[:UNITS_KEPT_IN_BACKWARD]
             for each in [each for each in self._recent if self.usages[each].unit not in kept]:
-                self.done_with(each)
+                if each not in self._in_graph:
+                    self.done_with(each)
 
     def _release_if_idle(self, weights: ShardedWeights) -> None:
         if weights not in self._held and weights not in self._recent:

@@ -131,11 +131,6 @@ class ColumnsBuilder(OpBuilder):
     NAME = OP = "columns"
     BUILD_VAR = "DS_BUILD_COLUMNS"
 
-    @classmethod
-    def compile_for(cls, target: BuildTarget) -> Iterator["CompiledKernel"]:
-        """Nothing: the report is about 128-bit accesses, which scattered elements cannot have."""
-        return iter(())
-
 
 OP_BUILDERS = (
     SumSquaresBuilder,

@@ -1,25 +1,26 @@
 """Compiles the Triton kernels to machine code for a GPU that need not be present."""
 
+import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from zerocore.accelerator import BuildTarget
-from zerocore.op_builder import tables, triton_kernels
+from zerocore.op_builder import tables, triton_columns, triton_kernels
 from zerocore.op_builder.triton_ops import triton_dtype
 
 _WARP_SIZE = 32
 _128_BITS = r"\S*\.(?:v4\.\w32|v2\.\w64)"  # The end of a PTX instruction's name.
 # As a launch passes them. All other arguments are floats or dtypes.
-ARGUMENT_TYPES = {"table": "*i64", "count": "i32", "sums": "*fp64"}
+ARGUMENT_TYPES = {"table": "*i64", "count": "i32", "sums": "*fp64", "indices": "*i32"}
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,46 @@ class CompiledKernel:
     spilled_bytes: int = 0
     wide_loads: int = 0  # 128-bit loads from global memory.
     wide_stores: int = 0
+    is_scattered: bool = False  # It visits single elements, so it can have no wide accesses.
+
+
+class _Variant(NamedTuple):
+    kernel: Any
+    label: str
+    constants: tuple[Any, ...]  # The kernel's last arguments.
+    types: Mapping[str, str] = ARGUMENT_TYPES
 
 
 def compile_variants(op: str, target: BuildTarget) -> Iterator[CompiledKernel]:
     """Every variant of `op` that can be launched."""
-    variants = tables.ADAM_VARIANTS if op == "adam" else [(dtype,) for dtype in tables.DTYPES]
-    for dtypes in variants:
-        name = f"{op}[{','.join(triton_dtype(dtype).name for dtype in dtypes if dtype)}]"
+    for variant in _column_variants() if op == "columns" else _dtype_variants(op):
+        name = f"{variant.kernel.__name__}[{variant.label}]"
         try:
-            yield _inspect(name, _compile(op, dtypes, target).asm)
+            yield replace(
+                _inspect(name, _compile(variant, target).asm), is_scattered=op == "columns"
+            )
         except Exception as error:  # Each stage of the compiler raises a type of its own.
             yield CompiledKernel(name, error=f"{type(error).__name__}: {error}")
 
 
-def _compile(op: str, dtypes: tuple[torch.dtype | None, ...], target: BuildTarget) -> Any:
-    kernel = getattr(triton_kernels, op)
+def _dtype_variants(op: str, module: ModuleType = triton_kernels) -> Iterator[_Variant]:
+    for dtypes in tables.ADAM_VARIANTS if op == "adam" else [(each,) for each in tables.DTYPES]:
+        label = ",".join(triton_dtype(dtype).name for dtype in dtypes if dtype)
+        yield _Variant(getattr(module, op), label, tuple(map(triton_dtype, dtypes)))
+
+
+def _column_variants() -> Iterator[_Variant]:
+    yield from _dtype_variants("column_squares", triton_columns)
+    for bits, way in itertools.product(("i32", "i16"), ("gather", "scatter")):
+        types = ARGUMENT_TYPES | dict.fromkeys(("packed", "flat"), f"*{bits}")
+        yield _Variant(triton_columns.move_columns, f"{bits},{way}", (way == "gather",), types)
+
+
+def _compile(variant: _Variant, target: BuildTarget) -> Any:
+    kernel = variant.kernel
     names = kernel.arg_names
-    constants = dict(zip(names[-len(dtypes) :], map(triton_dtype, dtypes), strict=True))
-    signature = {name: ARGUMENT_TYPES.get(name, "fp32") for name in names}
+    constants = dict(zip(names[-len(variant.constants) :], variant.constants, strict=True))
+    signature = {name: variant.types.get(name, "fp32") for name in names}
     signature |= dict.fromkeys(constants, "constexpr")
     # A launch finds torch's allocations aligned, and compiles for that.
     pointers = [(place,) for place, name in enumerate(names) if signature[name].startswith("*")]

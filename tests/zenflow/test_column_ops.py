@@ -81,26 +81,9 @@ def test_a_buffer_of_the_wrong_length_never_reaches_a_kernel():
 
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="this is the run that it starts")
-def test_triton_kernels_compile_and_pass_in_the_interpreter():
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from zerocore.op_builder.triton_columns import OPTIONS, column_squares, move_columns, tl
-
+def test_triton_kernels_pass_in_the_interpreter():
+    pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as run:
-        types = {
-            "table": "*i64",
-            "count": "i32",
-            "indices": "*i32",
-            "packed": "*i16",
-            "flat": "*i16",
-        }
-        variants = [(move_columns, True), (move_columns, False), (column_squares, tl.bfloat16)]
-        for kernel, constant in variants:
-            signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
-            source = triton.compiler.ASTSource(kernel, signature, {kernel.arg_names[-1]: constant})
-            assert triton.compile(source, GPUTarget("cuda", 90, 32), OPTIONS).asm["cubin"]
-        output, _ = run.communicate()
-    assert run.returncode == 0 and "5 passed" in output, output
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0 and "5 passed" in run.stdout, run.stdout

@@ -12,6 +12,7 @@ from benchmarks.memory import PLACEMENTS, ConvNet, compare, config_for, gpt, mea
 from zerocore.errors import UsageError
 from zerocore.launcher.cli import main as run_command
 from zerocore.memory import plan
+from zerocore.zero.layout import PAGE
 
 IMAGES = {"images": (3, 16, 16), "labels": ()}
 
@@ -179,7 +180,8 @@ def test_no_weight_is_allocated_and_a_given_model_is_left_alone():
     model.embedding.requires_grad_(False)
     before = [parameter.clone() for parameter in model.parameters()]
     result = plan(model, {"input_ids": torch.ones(7, 16).long()}, {"bf16": {"enabled": True}})
-    assert result.device.optimizer == 12 * sum(p.numel() for p in model.blocks.parameters())
+    trained = sum(p.numel() for p in model.blocks.parameters())
+    assert result.device.optimizer == 12 * (trained + -trained % PAGE)  # One bucket, padded.
     torch.testing.assert_close(list(model.parameters()), before)
     assert not model.training and not model._forward_hooks
 

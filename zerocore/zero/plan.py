@@ -12,8 +12,7 @@ from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.registry import Entry
 
 # Past these lengths a bucket only costs memory and delays the first reduction. On the host it
-# should also fit the last-level cache. A round through shared memory is cheap enough for half that.
-_SAME_HOST_BUCKET_LIMIT = 2**21
+# should also fit the last-level cache.
 _HOST_BUCKET_LIMIT = 2**22
 _DEVICE_BUCKET_LIMIT = 2**26
 
@@ -69,11 +68,10 @@ def plan_buckets(entries: Sequence[Entry], config: Config, on_host: bool) -> lis
     Below stage 3 an untrained parameter is in none, and stays as it is.
     """
     zero = config.zero_optimization
-    host_limit = _SAME_HOST_BUCKET_LIMIT if config.same_host_transport else _HOST_BUCKET_LIMIT
     limit = min(
         zero.reduce_bucket_size,
         zero.allgather_bucket_size,
-        host_limit if on_host else _DEVICE_BUCKET_LIMIT,
+        _HOST_BUCKET_LIMIT if on_host else _DEVICE_BUCKET_LIMIT,
     )
     persistent = _persistent_entries(entries, config)
 

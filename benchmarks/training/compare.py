@@ -1,15 +1,15 @@
-"""Trains one GPT with zerocore and with its peers, in turn, and prints time and memory."""
+"""Trains one GPT with zerocore and with its peers, and prints time and memory for each stage."""
 
 import argparse
 import dataclasses
 import json
 import math
 import re
-import sys
+import statistics
 from pathlib import Path
 
-from contenders import all_contenders
-from measuring import Result, measure
+from contenders import STAGES, Contender, all_contenders
+from measuring import Result, measure_in_turns
 from workload import Workload
 
 import zerocore
@@ -21,8 +21,23 @@ def parse_arguments() -> argparse.Namespace:
         kind = {"action": "store_true"} if field.type is bool else {"type": int}
         parser.add_argument(f"--{field.name}", default=field.default, **kind)
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
+    parser.add_argument("--stages", nargs="+", type=int, choices=STAGES, default=STAGES)
     parser.add_argument("--json", type=Path, help="also write the results here")
     return parser.parse_args()
+
+
+def heats(only: str, stages: list[int]) -> list[dict[str, Contender]]:
+    """The contenders that take turns. All stages' together would not fit a small machine."""
+    chosen = {name: each for name, each in all_contenders().items() if re.search(only, name)}
+    found = [{name: c for name, c in chosen.items() if stage in c.stages} for stage in stages]
+    distinct: list[dict[str, Contender]] = []
+    for index, heat in enumerate(found):
+        others = [*distinct, *found[index + 1 :]]
+        if heat and not any(heat.keys() <= other.keys() for other in others):
+            distinct.append(heat)
+    if not distinct:
+        raise SystemExit(f"--only matches none of {', '.join(map(repr, all_contenders()))}.")
+    return distinct
 
 
 def speed_ups(name: str, results: dict[str, Result]) -> list[str]:
@@ -38,7 +53,7 @@ def speed_ups(name: str, results: dict[str, Result]) -> list[str]:
 
 
 def print_table(results: dict[str, Result], workload: Workload) -> None:
-    columns = ["ms per step", "over the floor", "faster than DeepSpeed", "faster than FSDP2"]
+    columns = ["ms per step", "quartiles", "over the floor", "faster than DeepSpeed", "faster than FSDP2"]
     columns += ["bytes per parameter per rank", "coordinator", "loss"]
     print(f"| | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     floor, elements = results.get("floor"), workload.parameters() * workload.ranks
@@ -47,13 +62,21 @@ def print_table(results: dict[str, Result], workload: Workload) -> None:
         cells = [
             name,
             f"{result.step_seconds * 1000:.0f}",
+            _quartiles(result.steps),
             f"{result.step_seconds / floor.step_seconds:.2f}x" if floor else "",
             *speed_ups(name, results),
             f"{result.memory / elements:.1f}",
             f"{coordinating:.1%}" if coordinating else "",
             "" if name == "floor" else f"{result.loss:.4f}",
         ]
-        print(f"| {' | '.join(cells)} |")
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _quartiles(seconds: tuple[float, ...]) -> str:
+    if len(seconds) < 2:
+        return ""
+    low, _, high = statistics.quantiles(seconds, method="inclusive")
+    return f"{low * 1000:.0f}-{high * 1000:.0f}"
 
 
 def main() -> None:
@@ -62,17 +85,18 @@ def main() -> None:
         **{f.name: getattr(arguments, f.name) for f in dataclasses.fields(Workload)}
     )
     device = zerocore.get_accelerator().device_model()
-    print(f"{workload}\n{workload.parameters():,} parameters on {device}\n", flush=True)
-    results = {}
-    for name, contender in all_contenders().items():
-        if re.search(arguments.only, name):
-            results[name] = measure(contender, workload)
-            print(f"{name}: {results[name].step_seconds * 1000:.0f} ms", file=sys.stderr)
-    print_table(results, workload)
+    print(f"{workload}\n{workload.parameters():,} parameters on {device}", flush=True)
+    results: dict[str, Result] = {}
+    losses: list[float] = []
+    for heat in heats(arguments.only, arguments.stages):
+        measured = measure_in_turns(heat, workload)
+        print()
+        print_table(measured, workload)
+        results |= measured
+        losses += [result.loss for name, result in measured.items() if name != "floor"]
     if arguments.json:
         arguments.json.write_text(json.dumps({name: vars(each) for name, each in results.items()}))
 
-    losses = [result.loss for name, result in results.items() if name != "floor"]
     tolerance = 3e-2 if workload.bf16 else 1e-3
     if not all(math.isclose(loss, losses[0], rel_tol=tolerance) for loss in losses):
         raise SystemExit("The contenders did not reach the same loss.")

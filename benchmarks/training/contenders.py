@@ -21,6 +21,7 @@ _SMALL_BUCKET = 5_000_000
 class Contender(NamedTuple):
     build: Callable[[Workload], Step]
     imports: str = "torch"  # Loaded before the memory baseline is taken.
+    stages: tuple[int, ...] = STAGES  # Those whose table it is in.
 
 
 def _on_device(workload: Workload) -> nn.Module:
@@ -110,15 +111,14 @@ def all_contenders() -> dict[str, Contender]:
     partial, engine = functools.partial, "zerocore.startup"
     found = {"floor": Contender(floor)}
     for stage in STAGES:
-        found[f"zerocore {stage}"] = Contender(partial(ours, stage=stage), engine)
-    for stage in STAGES:
+        found[f"zerocore {stage}"] = Contender(partial(ours, stage=stage), engine, (stage,))
         build = partial(ours, stage=stage, same_host=False)
-        found[f"zerocore {stage}, no same-host transport"] = Contender(build, engine)
-    found["DDP"] = Contender(ddp)
-    found["FSDP2, weights kept"] = Contender(partial(fsdp2, reshard=False))
-    found["FSDP2, resharded"] = Contender(partial(fsdp2, reshard=True))
+        found[f"zerocore {stage}, no same-host transport"] = Contender(build, engine, (stage,))
+    found["DDP"] = Contender(ddp, stages=(1,))
+    found["FSDP2, weights kept"] = Contender(partial(fsdp2, reshard=False), stages=(1, 2))
+    found["FSDP2, resharded"] = Contender(partial(fsdp2, reshard=True), stages=(3,))
     for stage in STAGES if importlib.util.find_spec("deepspeed") else ():
         for size in ("default", "small"):
             build = partial(deepspeed, stage=stage, small_buckets=size == "small")
-            found[f"DeepSpeed {stage}, {size} buckets"] = Contender(build, "deepspeed")
+            found[f"DeepSpeed {stage}, {size} buckets"] = Contender(build, "deepspeed", (stage,))
     return found

@@ -1,22 +1,23 @@
-"""Running one contender in fresh rank processes, and measuring its time and memory."""
+"""Measuring the time and memory of contenders, each in rank processes of its own."""
 
-import importlib
 import multiprocessing
-import os
+import re
 import statistics
-import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
+import rank
 import torch.distributed as dist
 from contenders import Contender
 from workload import Workload
 
 import zerocore
-from zerocore.comm.channel import Channel
+
+_SAMPLING_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -28,108 +29,100 @@ class Result:
     loss: float
     rounds: float  # The coordinator's, for each step.
     round_seconds: float  # Of one round that waits for nothing else.
+    steps: tuple[float, ...] = ()  # The seconds of each timed one.
 
 
 def measure(contender: Contender, workload: Workload) -> Result:
-    context = multiprocessing.get_context("spawn")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    reports, sampling = context.SimpleQueue(), context.Event()
-    arguments = (contender, workload, store.port, reports, sampling)
-    ranks = [context.Process(target=_rank, args=(r, *arguments)) for r in range(workload.ranks)]
-    for process in ranks:
-        process.start()
-    peak, results = 0, []
-    try:
-        while len(results) < len(ranks):
-            if not reports.empty():
-                results.append(reports.get())
-            elif any(process.exitcode for process in ranks):
-                raise SystemExit("A rank failed; see its output above.")
-            elif sampling.wait(0.2):  # Reading PSS takes a core, so never during timed steps.
-                peak = max(peak, sum(_pss(process.pid) for process in ranks))
-                time.sleep(0.005)
-    finally:
-        for process in ranks:
+    return measure_in_turns({"": contender}, workload)[""]
+
+
+def measure_in_turns(contenders: Mapping[str, Contender], workload: Workload) -> dict[str, Result]:
+    """The contenders take one step each, over and over, so a slow spell slows them all alike."""
+    with ExitStack() as stack:
+        jobs = {}
+        for name, contender in contenders.items():
+            jobs[name] = stack.enter_context(closing(Job(contender, workload)))
+            jobs[name].warm_up()
+        for _ in range(workload.steps):
+            for job in jobs.values():
+                job.time_a_step()
+        return {name: job.result() for name, job in jobs.items()}
+
+
+class Job:
+    """The ranks of one contender."""
+
+    def __init__(self, contender: Contender, workload: Workload) -> None:
+        self._workload = workload
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self._steps: list[float] = []
+        self._peak = 0
+        self._ranks = {}
+        context = multiprocessing.get_context("spawn")
+        for index in range(workload.ranks):
+            ours, theirs = context.Pipe()
+            arguments = (index, contender, workload, self._store.port, theirs)
+            self._ranks[ours] = context.Process(target=rank.serve, args=arguments)
+            self._ranks[ours].start()
+            theirs.close()
+
+    def warm_up(self) -> None:
+        self._answers()  # The ranks have finished importing.
+        self._baseline = self._memory()
+        self._start_seconds = self.ask("build", sampling=True)[0]
+        for _ in range(self._workload.warm_up):
+            self.ask("step", sampling=True)
+        self._warm_memory, self._warm_rounds = self._memory(), self.ask("rounds")[0]
+
+    def time_a_step(self) -> None:
+        self._steps.append(self.ask("step")[0])
+
+    def result(self) -> Result:
+        growth = self._memory() - self._warm_memory
+        rounds = (self.ask("rounds")[0] - self._warm_rounds) / len(self._steps)
+        self.ask("step", sampling=True)
+        on_host = zerocore.get_accelerator().name == "cpu"
+        return Result(
+            self._start_seconds,
+            statistics.median(self._steps),
+            self._peak - self._baseline if on_host else sum(self.ask("device_peak")),
+            growth,
+            statistics.mean(self.ask("loss")),
+            rounds,
+            self.ask("time_a_round")[0],
+            tuple(self._steps),
+        )
+
+    def ask(self, method: str, sampling: bool = False) -> list[Any]:
+        """Call a method of `rank.Rank`. Sampling memory takes a core, so no timed step does."""
+        for connection in self._ranks:
+            connection.send(method)
+        while sampling and not wait(self._ranks, _SAMPLING_SECONDS):
+            self._peak = max(self._peak, self._memory())
+        return self._answers()
+
+    def close(self) -> None:
+        for process in self._ranks.values():
             process.kill()
             process.join()
-        for leftover in Path("/dev/shm").glob(f"deepspeed*_{store.port}_*"):
+        for leftover in Path("/dev/shm").glob(f"deepspeed*_{self._store.port}_*"):
             leftover.unlink()
 
-    def total(key: str) -> float:
-        return sum(result[key] for result in results)
+    def _answers(self) -> list[Any]:
+        answers = {}
+        try:
+            while late := [each for each in self._ranks if each not in answers]:
+                answers |= {connection: connection.recv() for connection in wait(late)}
+        except (EOFError, ConnectionError):
+            raise SystemExit("A rank failed; see its output above.") from None
+        return [answers[connection] for connection in self._ranks]
 
-    first, on_host = results[0], zerocore.get_accelerator().name == "cpu"
-    memory = peak - total("baseline") if on_host else total("device_peak")
-    timings = first["start"], statistics.median(first["steps"])
-    loss = total("loss") / len(results)
-    return Result(*timings, memory, total("growth"), loss, first["rounds"], first["round"])
-
-
-def _pss(pid: int | None) -> int:
-    return psutil.Process(pid).memory_full_info().pss
-
-
-def _rank(
-    rank: int, contender: Contender, workload: Workload, port: int, reports: Any, sampling: Any
-) -> None:
-    size = str(workload.ranks)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_SIZE=size)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # DeepSpeed prints its progress.
-    torch.set_num_threads(1)
-    for name in ("torch._dynamo", contender.imports):  # Any optimizer would import the first.
-        importlib.import_module(name)
-    zerocore.init_distributed()
-    accelerator = zerocore.get_accelerator()
-    tokens = workload.batch(rank).to(accelerator.device())
-
-    def together() -> float:
-        accelerator.synchronize()
-        dist.barrier()
-        return time.perf_counter()
-
-    started = together()
-    report: dict[str, Any] = {"baseline": _pss(None), "steps": []}
-    sampling.set()
-    step = contender.build(workload)
-    report["start"] = together() - started
-    for _ in range(workload.warm_up):
-        step(tokens)
-    together()
-    sampling.clear()
-
-    channel = _coordinators_channel(contender)
-    before, rounds = _pss(None), channel.rounds if channel else 0
-    time.sleep(0.1)
-    for _ in range(workload.steps):
-        started = together()
-        step(tokens)
-        report["steps"].append(together() - started)
-    report["growth"] = _pss(None) - before
-    report["rounds"] = (channel.rounds - rounds) / workload.steps if channel else 0
-    report["round"] = _time_a_round() if channel else 0
-
-    sampling.set()
-    report["loss"] = step(tokens).item()
-    report["device_peak"] = accelerator.max_memory_allocated()
-    together()
-    reports.put(report)
-    time.sleep(60)  # Until the parent has stopped sampling, and ends this process.
+    def _memory(self) -> int:
+        """The ranks' PSS, summed, as it would be if no other job shared their libraries."""
+        folders = [Path(f"/proc/{process.pid}") for process in self._ranks.values()]
+        own = sum(_bytes(each / "smaps_rollup", "Pss_Anon|Pss_Shmem") for each in folders)
+        return own + max(_bytes(each / "status", "RssFile") for each in folders)
 
 
-def _coordinators_channel(contender: Contender) -> Channel | None:
-    from zerocore.comm.fabric import get_fabric
-
-    return get_fabric().world.channel if contender.imports.startswith("zerocore") else None
-
-
-def _time_a_round(repeats: int = 200) -> float:
-    from zerocore.comm.fabric import get_fabric
-
-    coordinator = get_fabric().world
-    coordinator.meet("benchmark")
-    started = time.perf_counter()
-    for _ in range(repeats):
-        coordinator.meet("benchmark")
-    return (time.perf_counter() - started) / repeats
+def _bytes(path: Path, fields: str) -> int:
+    return 1024 * sum(map(int, re.findall(rf"^(?:{fields}):\s+(\d+) kB", path.read_text(), re.M)))

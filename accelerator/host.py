@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import os
 import re
 import resource
 import sys
@@ -15,6 +16,9 @@ import psutil
 import torch
 
 from zerocore.accelerator import cgroup
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_LARGEST_MMAP_THRESHOLD = 32 * 2**20
 
 
 @functools.cache
@@ -65,6 +69,19 @@ def peak_resident_memory() -> int:
 def reset_peak_resident_memory() -> None:
     with contextlib.suppress(OSError):  # Only Linux can, and not in every sandbox.
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def keep_free_memory() -> None:
+    """Have glibc keep freed pages for reuse, unless the environment sets its thresholds.
+
+    It would otherwise return each step's activations and gradients, and fault them in again.
+    """
+    variables = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
+    is_set = "_threshold" in os.environ.get("GLIBC_TUNABLES", "") or os.environ.keys() & variables
+    libc = ctypes.CDLL(None)
+    if not is_set and hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
 
 
 def release_free_memory() -> None:

@@ -127,6 +127,9 @@ class Accelerator(ABC):
     @abstractmethod
     def available_memory(self, device_index: int | None = None) -> int: ...
 
+    def cache_freed_memory(self) -> None:  # noqa: B027
+        """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does."""
+
     @abstractmethod
     def empty_cache(self) -> None: ...
 

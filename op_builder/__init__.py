@@ -16,7 +16,7 @@ from zerocore.op_builder.builders import (
     ScaleBuilder,
     SumSquaresBuilder,
 )
-from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops
+from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
 
 __all__ = [
     "BUILDERS",
@@ -30,8 +30,11 @@ __all__ = [
     "OpBuilder",
     "Ops",
     "PackBuilder",
+    "Part",
+    "Probe",
     "ScaleBuilder",
     "SumSquaresBuilder",
+    "Unpacked",
     "ops_for",
 ]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zerocore.op_builder import reference, tables
 from zerocore.op_builder.column_kernels import HostColumns
-from zerocore.op_builder.interface import AdamSegment, AdamSettings
+from zerocore.op_builder.interface import AdamSegment, AdamSettings, Part, Probe, Unpacked
 
 _CHUNK = 1 << 16  # kChunk in csrc/loops.h
 _HOST = torch.device("cpu")
@@ -25,8 +25,10 @@ class HostOps:
         library.zerocore_sum_squares.argtypes = [*common, c_void_p]
         library.zerocore_scale.argtypes = [*common, c_float]
         library.zerocore_adam.argtypes = [*common, c_int, c_void_p]
-        library.zerocore_accumulate.argtypes = [*common, c_int, c_void_p, c_int, c_bool]
-        library.zerocore_pack.argtypes = [*common, c_int, c_float, c_void_p]
+        parts: list[Any] = [c_int, c_void_p, c_int, c_float]  # And the unpacked one's multiplier.
+        library.zerocore_accumulate.argtypes = [*common, c_void_p, *parts, c_bool]
+        library.zerocore_pack.argtypes = [*common, c_int, c_float]
+        library.zerocore_accumulate.restype = library.zerocore_pack.restype = c_float
         self._library = library
         self.columns = HostColumns(library, _CHUNK)
 
@@ -56,32 +58,39 @@ class HostOps:
             codes = _code(grad), _code(weight or torch.float32)
             self._library.zerocore_adam(*_work(table), *codes, constants)
 
-    def accumulate(self, total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
-        length = total.numel()
-        if not (
-            all(tables.fits(tensor, length, _HOST) for tensor in (total, *parts))
+    def accumulate(self, total: Tensor, parts: Sequence[Part], overwrite: bool) -> Probe:
+        tensors = [part for part in parts if not isinstance(part, Unpacked)]
+        unpacked = [part for part in parts if isinstance(part, Unpacked)]
+        length, table = total.numel(), None
+        if (
+            all(tables.fits(tensor, length, _HOST) for tensor in (total, *tensors))
             and len({part.dtype for part in parts}) == 1
+            and len(unpacked) <= 1
             and total.dtype in tables.DTYPES
             and parts[0].dtype in tables.DTYPES
         ):
-            reference.accumulate(total, parts, overwrite)
-            return
-        work = total.data_ptr(), length, torch.get_num_threads()
-        codes = _code(total.dtype), _code(parts[0].dtype)
-        addresses = (c_void_p * len(parts))(*(part.data_ptr() for part in parts))
-        self._library.zerocore_accumulate(*work, *codes, addresses, len(parts), overwrite)
+            own = unpacked[0] if unpacked else Unpacked((), (), 0.0, parts[0].dtype)
+            table = tables.sum_table(total, own, _CHUNK)
+        if table is None:
+            return reference.accumulate(total, parts, overwrite)
+        addresses = [None if isinstance(part, Unpacked) else part.data_ptr() for part in parts]
+        return self._library.zerocore_accumulate(
+            *_work(table),
+            *(_code(total.dtype), total.data_ptr()),
+            *(_code(own.dtype), (c_void_p * len(parts))(*addresses), len(parts), own.multiplier),
+            overwrite,
+        )
 
     def pack(
         self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
-    ) -> Tensor:
+    ) -> Probe:
         table = tables.pack_table(flat, offsets, sources, _CHUNK)
         if table is None:
             return reference.pack(flat, offsets, sources, multiplier)
-        probes = np.empty(table.chunks, dtype=np.float32)
         codes = _code(flat.dtype), _code(sources[0].dtype)
-        self._library.zerocore_pack(*_work(table), *codes, multiplier, probes.ctypes.data)
-        return torch.from_numpy(np.array(probes.sum()))
+        return self._library.zerocore_pack(*_work(table), *codes, multiplier)
 
 
 def _work(table: tables.Table) -> tuple[int, int, int]:
-    return table.rows.ctypes.data, len(table.rows), torch.get_num_threads()
+    address, cells = table.cells.buffer_info()
+    return address, cells // table.width, torch.get_num_threads()

@@ -4,10 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from zerocore.errors import UsageError
 from zerocore.op_builder.columns import Columns
+
+#: A scalar that is not finite if some element of a gradient was not. `math.isfinite` reads it.
+Probe = Tensor | float
+
+
+class Unpacked(NamedTuple):
+    """Stands for the buffer of `dtype` that `pack` would make of zeros and these arguments."""
+
+    offsets: Sequence[int]  # Ascending.
+    sources: Sequence[Tensor]
+    multiplier: float
+    dtype: torch.dtype
+
+
+Part = Tensor | Unpacked
 
 
 class AdamSegment(NamedTuple):
@@ -44,7 +60,7 @@ class AdamSettings:
 
 
 class Accumulate(Protocol):
-    def __call__(self, total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None: ...
+    def __call__(self, total: Tensor, parts: Sequence[Part], overwrite: bool) -> Probe: ...
 
 
 class Adam(Protocol):
@@ -56,7 +72,7 @@ class Adam(Protocol):
 class Pack(Protocol):
     def __call__(
         self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
-    ) -> Tensor: ...
+    ) -> Probe: ...
 
 
 class Scale(Protocol):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zerocore.op_builder.columns import Columns
-from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops
+from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
 
 # Elements at a time, which bounds the temporaries however large a shard is.
 _PIECE = 1 << 22
@@ -60,12 +60,25 @@ def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplie
 
 
 @torch.no_grad()
-def accumulate(total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
+def accumulate(total: Tensor, parts: Sequence[Part], overwrite: bool) -> Probe:
     """`total += parts[0] + parts[1] + ...`, or `=` with `overwrite`.
 
     The parts are summed from left to right in fp32 (float64 if any tensor is), then added to
-    `total`, which is rounded once. A part may be `total` itself.
+    `total`, which is rounded once. A part may be `total` itself. The probe is of unpacked parts.
     """
+    probe: Probe = 0.0
+    packed = []
+    for part in parts:
+        if isinstance(part, Unpacked):
+            packed.append(total.new_zeros(total.numel(), dtype=part.dtype))
+            probe = probe + 0 * pack(packed[-1], part.offsets, part.sources, part.multiplier)
+        else:
+            packed.append(part)
+    _add_up(total, packed, overwrite)
+    return probe
+
+
+def _add_up(total: Tensor, parts: Sequence[Tensor], overwrite: bool) -> None:
     if not parts:
         if overwrite:
             total.zero_()
@@ -87,8 +100,7 @@ def pack(
 ) -> Tensor:
     """Write each source, row-major and times `multiplier`, into `flat` at its offset.
 
-    Returns a scalar that is not finite if some source is not. The number of kernels does not
-    grow with the number of sources.
+    Returns a probe of the sources. The number of kernels does not grow with their number.
     """
     pairs = [
         (flat[offset : offset + source.numel()], source.reshape(-1))

@@ -6,6 +6,7 @@ Kernels trust their tables, so everything is checked here. What they do not cove
 strided tensors) is handed back for the reference.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from zerocore.errors import UsageError
-from zerocore.op_builder.interface import AdamSegment, AdamSettings
+from zerocore.op_builder.interface import AdamSegment, AdamSettings, Unpacked
 
 # In the order of the C++ enum DType.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,8 +26,14 @@ ADAM_VARIANTS = [(grad, weight) for grad in DTYPES for weight in (None, *DTYPES[
 
 
 class Table(NamedTuple):
-    rows: np.ndarray
+    # Not numpy's, whose code is out of cache after each matrix product, and so slow.
+    cells: "array[int]"
+    width: int
     chunks: int
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.frombuffer(self.cells, dtype=np.int64).reshape(-1, self.width)
 
 
 def span_tables(
@@ -62,6 +69,29 @@ def pack_table(
             cells += (length, 0, start + offset * width, source.data_ptr())
     applies = cells and dtype in DTYPES and flat.dtype in DTYPES and flat.is_contiguous()
     return table_of(cells, 4, chunk) if applies else None
+
+
+def sum_table(total: Tensor, part: Unpacked, chunk: int) -> Table | None:
+    """Rows of length, first chunk, offset and source; None if the kernel does not apply.
+
+    The rows tile `total`. Those between the part's sources have none.
+    """
+    cells: list[int] = []
+    end, room, device = 0, total.numel(), total.device
+    for offset, source in zip(part.offsets, part.sources, strict=True):
+        length = source.numel()
+        if not end <= offset <= room - length:
+            raise UsageError(f"{length} elements at offset {offset} do not fit in {end} to {room}.")
+        if source.dtype is not part.dtype or not fits(source, length, device):
+            return None
+        if offset > end:
+            cells += (offset - end, 0, end, 0)
+        if length:
+            cells += (length, 0, offset, source.data_ptr())
+        end = offset + length
+    if room > end:
+        cells += (room - end, 0, end, 0)
+    return table_of(cells, 4, chunk) if cells else None
 
 
 def adam_tables(
@@ -140,7 +170,8 @@ def fits(tensor: Tensor, length: int, device: torch.device) -> bool:
 
 def table_of(cells: list[int], width: int, chunk: int) -> Table:
     """Rows of `width` cells, with the numbers of their first chunks filled in."""
-    rows = np.array(cells, dtype=np.int64).reshape(-1, width)
-    chunks = -(-rows[:, 0] // chunk)
-    rows[1:, 1] = chunks[:-1].cumsum()
-    return Table(rows, int(chunks.sum()))
+    numbered, chunks = array("q", cells), 0
+    for row in range(0, len(cells), width):
+        numbered[row + 1] = chunks
+        chunks += -(-cells[row] // chunk)
+    return Table(numbered, width, chunks)

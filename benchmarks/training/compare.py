@@ -53,7 +53,13 @@ def speed_ups(name: str, results: dict[str, Result]) -> list[str]:
 
 
 def print_table(results: dict[str, Result], workload: Workload) -> None:
-    columns = ["ms per step", "quartiles", "over the floor", "faster than DeepSpeed", "faster than FSDP2"]
+    columns = [
+        "ms per step",
+        "quartiles",
+        "over the floor",
+        "faster than DeepSpeed",
+        "faster than FSDP2",
+    ]
     columns += ["bytes per parameter per rank", "coordinator", "loss"]
     print(f"| | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     floor, elements = results.get("floor"), workload.parameters() * workload.ranks

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed import device_mesh, fsdp
 from workload import ADAMW, CLIPPING, Workload, next_token_loss
 
 import zerocore
+from zerocore.launcher.ranks import HOST_ALLOCATOR
 
 Step = Callable[[torch.Tensor], torch.Tensor]
 STAGES = (1, 2, 3)
@@ -22,6 +23,7 @@ class Contender(NamedTuple):
     build: Callable[[Workload], Step]
     imports: str = "torch"  # Loaded before the memory baseline is taken.
     stages: tuple[int, ...] = STAGES  # Those whose table it is in.
+    environment: Mapping[str, str] = {}  # What its launcher would add to the benchmark's own.
 
 
 def _on_device(workload: Workload) -> nn.Module:
@@ -30,7 +32,8 @@ def _on_device(workload: Workload) -> nn.Module:
 
 
 def floor(workload: Workload) -> Step:
-    """Forward and backward alone."""
+    """Forward and backward alone. It gets zerocore's allocator settings, which speed it up."""
+    zerocore.get_accelerator().cache_freed_memory()
     model = _on_device(workload)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
@@ -109,11 +112,12 @@ def deepspeed(workload: Workload, stage: int, small_buckets: bool) -> Step:
 def all_contenders() -> dict[str, Contender]:
     """By name. DeepSpeed is among them if it is installed."""
     partial, engine = functools.partial, "zerocore.startup"
-    found = {"floor": Contender(floor)}
+    launched = HOST_ALLOCATOR if zerocore.get_accelerator().name == "cpu" else {}
+    found = {"floor": Contender(floor, environment=launched)}
     for stage in STAGES:
-        found[f"zerocore {stage}"] = Contender(partial(ours, stage=stage), engine, (stage,))
-        build = partial(ours, stage=stage, same_host=False)
-        found[f"zerocore {stage}, no same-host transport"] = Contender(build, engine, (stage,))
+        for suffix, same_host in (("", True), (", no same-host transport", False)):
+            build = partial(ours, stage=stage, same_host=same_host)
+            found[f"zerocore {stage}{suffix}"] = Contender(build, engine, (stage,), launched)
     found["DDP"] = Contender(ddp, stages=(1,))
     found["FSDP2, weights kept"] = Contender(partial(fsdp2, reshard=False), stages=(1, 2))
     found["FSDP2, resharded"] = Contender(partial(fsdp2, reshard=True), stages=(3,))

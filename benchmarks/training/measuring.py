@@ -1,6 +1,7 @@
 """Measuring the time and memory of contenders, each in rank processes of its own."""
 
 import multiprocessing
+import os
 import re
 import statistics
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import rank
 import torch.distributed as dist
@@ -63,7 +65,8 @@ class Job:
             ours, theirs = context.Pipe()
             arguments = (index, contender, workload, self._store.port, theirs)
             self._ranks[ours] = context.Process(target=rank.serve, args=arguments)
-            self._ranks[ours].start()
+            with mock.patch.dict(os.environ, {**contender.environment, **os.environ}):
+                self._ranks[ours].start()
             theirs.close()
 
     def warm_up(self) -> None:

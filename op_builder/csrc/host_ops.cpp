@@ -1,6 +1,9 @@
 // The ops for host memory, behind a plain C interface. reference.py defines what they compute.
 // Each takes a table of segments from tables.py, none of them empty, and the codes of its dtypes.
 #include <float.h>
+#include <math.h>
+
+#include <atomic>
 
 #include "columns.h"
 #include "loops.h"
@@ -23,6 +26,12 @@ struct Span : Extent {
 
 struct PackSegment : Extent {
   void *target, *source;
+};
+
+// A run of a sum. Its unpacked part is `source`, scaled, or zeros if there is none.
+struct SumSegment : Extent {
+  int64_t offset;
+  void* source;
 };
 
 struct AdamSegment : Extent {
@@ -64,23 +73,41 @@ void scale(T* data, float multiplier, Chunk chunk) {
   });
 }
 
-template <class Total, class Part>
-void accumulate(Total* total, const Part* const* parts, int count, bool overwrite, Chunk chunk) {
-  for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
-    prefetch(total + at);
-    prefetch(parts[0] + at);
-    Floats sum = load(parts[0] + at, lanes);
-    for (int part = 1; part < count; ++part) {
-      prefetch(parts[part] + at);
-      sum += load(parts[part] + at, lanes);
-    }
-    store(total + at, overwrite ? sum : load(total + at, lanes) + sum, lanes);
-  });
+// Whether a sum of `x * 0` shows that every x was finite.
+bool is_clean(Floats probe) {
+  for (int lane = 0; lane < kLanes; ++lane)
+    if (probe[lane] != 0) return false;
+  return true;
 }
 
-// Returns 0, or NaN if the source has an Inf or a NaN.
+// A null part is the unpacked one. Returns whether its source is finite.
+template <class Total, class Part>
+bool accumulate(const SumSegment segment, Total* total, const Part* const* parts, int count,
+                float multiplier, bool overwrite, Chunk chunk) {
+  const Part* source = (const Part*)segment.source;
+  total += segment.offset;
+  Floats probe = {};
+  for_each_vector<1>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
+    auto value_of = [&](const Part* part) INLINE_LAMBDA {
+      if (!part && !source) return Floats{};
+      const Part* from = part ? part + segment.offset + at : source + at;
+      prefetch(from);
+      Floats x = load(from, lanes);
+      if (part) return x;
+      probe += x * 0;
+      return rounded(x * multiplier, Part{});
+    };
+    prefetch(total + at);
+    Floats sum = value_of(parts[0]);
+    for (int part = 1; part < count; ++part) sum += value_of(parts[part]);
+    store(total + at, overwrite ? sum : load(total + at, lanes) + sum, lanes);
+  });
+  return is_clean(probe);
+}
+
+// Returns whether the source is finite.
 template <class Target, class Source>
-float pack(Target* target, const Source* source, float multiplier, Chunk chunk) {
+bool pack(Target* target, const Source* source, float multiplier, Chunk chunk) {
   Floats probe = {};
   for_each_vector<2>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
     prefetch(source + at);
@@ -89,9 +116,7 @@ float pack(Target* target, const Source* source, float multiplier, Chunk chunk) 
     probe += x * 0;
     store(target + at, x * multiplier, lanes);
   });
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += probe[lane];
-  return total;
+  return is_clean(probe);
 }
 
 // A Weight of float stands for no 16-bit copy.
@@ -167,30 +192,36 @@ void zerocore_adam(const AdamSegment* segments, int64_t count, int threads, int 
   });
 }
 
-void zerocore_accumulate(void* total, int64_t length, int threads, int total_dtype, int part_dtype,
-                         void** parts, int count, bool overwrite) {
-  const Extent whole = {length, 0};
-  for_each_chunk(&whole, 1, threads, [=](Chunk chunk) {
+// This and the next return a probe: 0, or NaN if a source has an Inf or a NaN.
+float zerocore_accumulate(const SumSegment* segments, int64_t count, int threads, int total_dtype,
+                          void* total, int part_dtype, void** parts, int part_count,
+                          float multiplier, bool overwrite) {
+  std::atomic<float> probe = 0;
+  for_each_chunk(segments, count, threads, [&](Chunk chunk) {
     with_type(total_dtype, [&](auto sum) {
       with_type(part_dtype, [&](auto part) {
-        accumulate((decltype(sum)*)total, (decltype(part)**)parts, count, overwrite, chunk);
+        if (!accumulate(segments[chunk.segment], (decltype(sum)*)total, (decltype(part)**)parts,
+                        part_count, multiplier, overwrite, chunk))
+          probe = NAN;
       });
     });
   });
+  return probe;
 }
 
-// Leaves each chunk's probe in `probes`.
-void zerocore_pack(const PackSegment* segments, int64_t count, int threads, int target_dtype,
-                   int source_dtype, float multiplier, float* probes) {
-  for_each_chunk(segments, count, threads, [=](Chunk chunk) {
+float zerocore_pack(const PackSegment* segments, int64_t count, int threads, int target_dtype,
+                    int source_dtype, float multiplier) {
+  std::atomic<float> probe = 0;
+  for_each_chunk(segments, count, threads, [&](Chunk chunk) {
     with_type(target_dtype, [&](auto to) {
       with_type(source_dtype, [&](auto from) {
         const PackSegment& segment = segments[chunk.segment];
-        probes[chunk.index] = pack((decltype(to)*)segment.target, (decltype(from)*)segment.source,
-                                   multiplier, chunk);
+        if (!pack((decltype(to)*)segment.target, (decltype(from)*)segment.source, multiplier, chunk))
+          probe = NAN;
       });
     });
   });
+  return probe;
 }
 
 void zerocore_move_columns(const Strip* strips, int64_t count, int threads, int dtype,

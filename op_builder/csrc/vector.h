@@ -80,6 +80,7 @@ INLINE ShortBits encode(Floats x, Float16) {
 #endif
 
 // The nearest value that the format can hold, with ties to even.
+INLINE Floats rounded(Floats x, float) { return x; }
 INLINE Floats rounded(Floats x, Float16 format) { return decode(encode(x, format), format); }
 INLINE Floats rounded(Floats x, BFloat16) {
   Bits carried = (Bits)x + 0x7FFF + ((Bits)x >> 16 & 1);

@@ -4,6 +4,9 @@ import math
 import pytest
 import torch
 
+from zerocore.errors import UsageError
+from zerocore.op_builder import Unpacked
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
@@ -46,3 +49,45 @@ def test_inf_and_nan_propagate(ops, device):
     total = torch.zeros(3, dtype=torch.bfloat16, device=device)
     ops.accumulate(total, list(parts), False)
     assert str(total.tolist()) == "[inf, nan, nan]"
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+@pytest.mark.parametrize("wire_dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_an_unpacked_part_counts_as_the_buffer_it_stands_for(
+    ops, random, position, wire_dtype, overwrite
+):
+    length, offsets, shapes = 140_000, [3, 40, 1071, 1071], [(5, 7), (1031,), (0,), (2, 66_001)]
+    wide = torch.float64 if wire_dtype == torch.float64 else torch.float32
+    for source_dtype in (wire_dtype, torch.float32):
+        sources = [random(math.prod(shape), source_dtype).view(shape) for shape in shapes]
+        buffer = random(length, wire_dtype).zero_()
+        for offset, source in zip(offsets, sources, strict=True):
+            buffer[offset : offset + source.numel()] = source.flatten().to(wide) * 0.3
+        others = [random(length, wire_dtype) for _ in range(2)]
+        total = random(length, wide)
+        expected = total.clone()
+        for result, part in [
+            (total, Unpacked(offsets, sources, 0.3, wire_dtype)),
+            (expected, buffer),
+        ]:
+            probe = ops.accumulate(
+                result, [*others[:position], part, *others[position:]], overwrite
+            )
+            assert math.isfinite(probe)
+        assert torch.equal(total, expected)
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
+def test_the_probe_sees_only_the_unpacked_part(ops, random, value):
+    clean, poisoned = random(70_003), random(70_003)
+    poisoned[-1] = value
+    for own, other in [(clean, poisoned), (poisoned, clean)]:
+        parts = [other, Unpacked([0], [own], 4.0, torch.float32)]
+        probe = ops.accumulate(random(70_003), parts, True)
+        assert math.isfinite(probe) == own.isfinite().all()
+
+
+def test_sources_must_fit_the_total(ops, random):
+    with pytest.raises((UsageError, RuntimeError)):
+        ops.accumulate(random(9), [Unpacked([5], [random(5)], 1.0, torch.float32)], True)

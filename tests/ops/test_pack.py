@@ -16,7 +16,7 @@ def test_sources_land_scaled_at_their_offsets(ops, random, target, source):
     expected = flat.clone()
     for offset, values in zip(offsets, sources, strict=True):
         expected[offset : offset + values.numel()] = values.flatten().double() * 4
-    assert ops.pack(flat, offsets, sources, 4.0).isfinite()
+    assert math.isfinite(ops.pack(flat, offsets, sources, 4.0))
     torch.testing.assert_close(flat, expected)
 
 
@@ -25,4 +25,4 @@ def test_the_result_tells_whether_all_were_finite(ops, random, value):
     sources = [random(70_000), random(3)]
     sources[0][69_999] = value
     probe = ops.pack(random(70_003), [0, 70_000], sources, 0.5)
-    assert probe.isfinite() == math.isfinite(value)
+    assert math.isfinite(probe) == math.isfinite(value)

@@ -12,6 +12,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.comm.channel import Channel
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Group
+from zerocore.comm.host_group import HostGroup
 from zerocore.comm.same_host import HostLink, SameHostGroup, link_host
 from zerocore.comm.world import init_distributed, new_private_group, ranks_of, select_device
 from zerocore.errors import RankLostError, RankMismatchError
@@ -53,6 +54,8 @@ class Fabric:
             process_group = self._made.get((ranks, "buffers"))
             if link is not None and link.arenas:
                 groups[ranks] = SameHostGroup(ranks, process_group, link.arenas)
+            elif get_accelerator().device().type == "cpu":
+                groups[ranks] = HostGroup(ranks, process_group)
             else:
                 groups[ranks] = Group(ranks, process_group)
         return groups

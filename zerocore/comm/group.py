@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from zerocore.accelerator import get_accelerator
-from zerocore.accelerator.interface import Event
 
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Work(Protocol):
+    """A backend's collective, or an event."""
+
+    def wait(self) -> object:
+        """Hold up the current stream until it is done."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Transfer:
     """A collective that has started, with the buffers that it still uses."""
 
     outputs: Sequence[torch.Tensor]
-    work: dist.Work | Event | None = None  # None: it is complete already.
+    work: Work | None = None  # None: it is complete already.
     source: torch.Tensor | None = None
 
     def finish(self) -> Sequence[torch.Tensor]:
@@ -31,7 +37,7 @@ class Transfer:
 
 
 class Group:
-    """Ranks that exchange buffers through torch.distributed. A group of one needs no backend."""
+    """Ranks that exchange buffers by the backend's collectives. A group of one needs no backend."""
 
     #: Whether a rank can gather without its peers' help.
     reads_peers_directly = False
@@ -59,12 +65,18 @@ class Group:
             if whole.data_ptr() != shard.data_ptr():
                 whole.copy_(shard)
             return Transfer([whole])
-        work = _all_gather(_bytes(whole), _bytes(shard), group=self._process_group, async_op=True)
+        work = _all_gather(
+            as_bytes(whole), as_bytes(shard), group=self._process_group, async_op=True
+        )
         return Transfer([whole], work, shard)
 
     def map_shards(self, shard: torch.Tensor, locations: Mapping[int, Any]) -> torch.Tensor | None:
         """All ranks' shards as one tensor that follows them, if that can be had without a copy."""
         return None
+
+    def unsent(self, owned: Sequence[range], rank: int) -> range:
+        """The range that `rank` leaves out of the buffer it reduces, and adds to the sum itself."""
+        return range(0)
 
     def start_reduce(
         self,
@@ -73,7 +85,7 @@ class Group:
         owned: Sequence[range],
         locations: Mapping[int, Any],
     ) -> Transfer:
-        """Sum the ranks' buffers. The outputs add up to this rank's range of the sum.
+        """Sum the ranks' buffers. The outputs and the `unsent` part add up to this rank's range.
 
         `owned` gives each rank's range: either all are the whole buffer, or they tile it.
         `locations` has the ranks that contribute; on the others `staged` is None.
@@ -95,7 +107,7 @@ class Group:
     def broadcast(self, buffer: torch.Tensor, source: int) -> None:
         """Overwrite a flat buffer with the one on global rank `source`."""
         if self.size > 1 and buffer.numel():
-            dist.broadcast(_bytes(buffer), source, group=self._process_group)
+            dist.broadcast(as_bytes(buffer), source, group=self._process_group)
 
     def barrier(self) -> None:
         """Wait for the group's other ranks, without serving anyone."""
@@ -106,12 +118,12 @@ class Group:
 
     def through_backend(self) -> "Group":
         """The same ranks, moving all buffers through torch.distributed."""
-        return Group(self.ranks, self._process_group)
+        return self
 
     def trim(self) -> None:
         """Give back the memory that was kept for reuse."""
 
 
-def _bytes(buffer: torch.Tensor) -> torch.Tensor:
+def as_bytes(buffer: torch.Tensor) -> torch.Tensor:
     """Backends differ in the dtypes that they move, and all move bytes."""
     return buffer.view(torch.uint8)

@@ -15,6 +15,8 @@ from zerocore.comm.arena import Arena, ArenaFile, map_end_to_end, view
 from zerocore.comm.channel import Pipes
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Group, Transfer
+from zerocore.comm.host_group import HostGroup
+from zerocore.op_builder import ops_for
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _host_identity() -> tuple[str, str] | None:
         return None
 
 
-class SameHostGroup(Group):
+class SameHostGroup(HostGroup):
     """CPU ranks that read each other's buffers in place.
 
     A buffer must not change while a peer may read it. Gradients are read in the round that
@@ -111,9 +113,8 @@ class SameHostGroup(Group):
     ) -> Transfer:
         for rank, part in zip(self.ranks, whole.view(self.size, shard.numel()), strict=True):
             if part.data_ptr() != shard.data_ptr():
-                part.copy_(
-                    view(self._arenas[rank].memory, locations[rank], part.numel(), part.dtype)
-                )
+                theirs = view(self._arenas[rank].memory, locations[rank], len(part), part.dtype)
+                ops_for(self.device).accumulate(part, [theirs], True)  # Faster than `copy_`.
         return Transfer([whole])
 
     def map_shards(self, shard: torch.Tensor, locations: Mapping[int, Any]) -> torch.Tensor | None:
@@ -127,12 +128,16 @@ class SameHostGroup(Group):
         owned: Sequence[range],
         locations: Mapping[int, Any],
     ) -> Transfer:
-        span = owned[self.index]
-        parts = [
-            view(self._arenas[rank].memory, offset + span.start * dtype.itemsize, len(span), dtype)
-            for rank, offset in sorted(locations.items())
-        ]
+        span, me = owned[self.index], self.ranks[self.index]
+        parts = []
+        for rank in self.ranks:
+            if rank in locations and not (rank == me and self.unsent(owned, me)):
+                offset = locations[rank] + self._start_in_staged(span, owned, rank) * dtype.itemsize
+                parts.append(view(self._arenas[rank].memory, offset, len(span), dtype))
         return Transfer(parts, source=staged)
+
+    def through_backend(self) -> Group:
+        return HostGroup(self.ranks, self._process_group)
 
     def trim(self) -> None:
         own_arena().trim()

@@ -9,6 +9,11 @@ from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine
 
+#: For ranks that compute on the CPU. glibc's caches of small blocks keep the slivers beside a freed
+#: tensor, whose space is then too short for the next one of its size. They cannot be switched off
+#: once a process runs.
+HOST_ALLOCATOR = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
 
 @dataclass(frozen=True)
 class RankPlan:
@@ -68,7 +73,8 @@ def rank_environment(
         # Left alone, every rank would start a thread for every core.
         settings["OMP_NUM_THREADS"] = max(1, machine.usable_cores // local_size)
     inherited = (with_alias if job.alias_deepspeed else without_alias)(inherited)
-    return {**inherited, **{name: str(value) for name, value in settings.items()}}
+    defaults = {} if machine.device_variables else HOST_ALLOCATOR
+    return {**defaults, **inherited, **{name: str(value) for name, value in settings.items()}}
 
 
 def _node_devices(job: Job, node_rank: int, machine: Machine) -> list[str]:

@@ -169,11 +169,16 @@ class _Reductions:
         self._buckets, self._config, self._gathers = state.buckets, config, gathers
         self._shares_memory, self._on_gpu = shares_memory, state.on_gpu
         trained = {i: bucket for i, bucket in enumerate(state.buckets) if bucket.is_trained}
-        self._places = {e.name: (i, e.numel) for i, b in trained.items() for e in b.entries}
+        self._places = {
+            entry.name: (index, span)
+            for index, bucket in trained.items()
+            for entry, span in zip(bucket.entries, bucket.spans, strict=True)
+        }
         largest = max((bucket.numel for bucket in trained.values()), default=0)
         self._most_waiting = MOST_WAITING_BUCKETS * largest
         self._waiting: dict[int, list[int]] = {}  # The lengths of the gradients that have arrived.
         self._unpacked: Counter[int] = Counter()  # The bytes of those that are not yet staged.
+        self._own: Counter[int] = Counter()  # The bytes of those that reach into the unsent range.
         self._staged: dict[int, int] = {}
         self._summed: set[int] = set()
         self._summed_bytes = 0
@@ -189,13 +194,15 @@ class _Reductions:
 
     def arrive(self, name: str) -> None:
         """Take a gradient, which the trace counts for the length of this call."""
-        index, numel = self._places[name]
-        bucket = self._buckets[index]
+        index, span = self._places[name]
+        bucket, numel = self._buckets[index], len(span)
         size = numel * bucket.dtype.itemsize
-        is_large = numel >= PACK_AT_ONCE and not self._on_gpu
-        packs_at_once = is_large and self.is_reducing and index not in self._summed
+        is_own = span.stop > self._sent_numel(index)
+        self._own[index] += size * is_own
+        is_early = numel >= PACK_AT_ONCE and not self._on_gpu and not is_own
+        packs_at_once = is_early and self.is_reducing and index not in self._summed
         if packs_at_once:
-            self._staged[index] = bucket.numel * self._wire_width(index)
+            self._staged[index] = self._sent_numel(index) * self._wire_width(index)
             self._reach()
         self._waiting.setdefault(index, []).append(numel)
         if len(self._waiting[index]) == len(bucket.entries):
@@ -213,7 +220,9 @@ class _Reductions:
     def _dispatch(self, index: int, last_gradient: int = 0) -> None:
         bucket, config = self._buckets[index], self._config
         wire_width = self._wire_width(index)
-        staged, local_sum = bucket.numel * wire_width, bucket.numel * gradient_width(bucket, config)
+        staged = self._sent_numel(index) * wire_width
+        local_sum = bucket.numel * gradient_width(bucket, config)
+        own = self._own.pop(index, 0)
         self._gathers.done_with(index)
         self._staged.pop(index, None)
         is_summed = index in self._summed
@@ -224,19 +233,31 @@ class _Reductions:
             self._summed_bytes += 0 if is_summed else local_sum
             return
         if is_summed:
-            self._reach(-last_gradient, staged)
+            own = bucket.numel * wire_width - staged
+            self._reach(-last_gradient, staged + own)
             self._summed.remove(index)
             self._summed_bytes -= local_sum
 
         owned = owned_numel(bucket) * wire_width
         uses_backend = len(bucket.sharding.ranks) > 1 and not self._shares_memory
-        transfer = staged + (owned if uses_backend and bucket.sharding.state_shards > 1 else 0)
-        if bucket.offload.gradient:  # Only a first gradient of the right dtype lands in place.
-            in_place = index not in self._filled and wire_width == gradient_width(bucket, config)
-            self._landing.append(0 if in_place else owned)
+        is_scattered = uses_backend and bucket.sharding.state_shards > 1
+        transfer = staged + own + is_scattered * (owned if self._on_gpu else staged)
+        summed = 0
+        if bucket.offload.gradient:
+            if not self._on_gpu:  # The ranks' parts are added up before they leave.
+                owned = summed = owned_numel(bucket) * gradient_width(bucket, config)
+            # Only a first gradient of the right dtype lands in place.
+            fits = summed or wire_width == gradient_width(bucket, config)
+            self._landing.append(0 if fits and index not in self._filled else owned)
             self._filled.add(index)
-        self._reach(-last_gradient, transfer)
+        self._reach(-last_gradient, transfer + summed)
         self._in_flight = transfer if uses_backend and config.zero_optimization.overlap_comm else 0
+
+    def _sent_numel(self, index: int) -> int:
+        """A CPU rank does not stage its own range. The last rank's waits longest, so count that."""
+        bucket = self._buckets[index]
+        is_replicated = bucket.sharding.state_shards < len(bucket.sharding.ranks)
+        return bucket.numel - (0 if self._on_gpu or is_replicated else owned_numel(bucket))
 
     def _wire_width(self, index: int) -> int:
         wire = self._config.communication_data_type

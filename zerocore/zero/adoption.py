@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
+from zerocore.accelerator import get_accelerator
 from zerocore.comm.group import Group
 from zerocore.errors import UnsupportedError, UsageError
 from zerocore.zero.registry import Entry
 from zerocore.zero.released import is_released
 from zerocore.zero.weights import Weights, current_value, forget_slot, make_ordinary
+
+_WORTH_RETURNING = 2**18  # Elements.
 
 
 def check_adoptable(entries: Sequence[Entry]) -> None:
@@ -77,3 +80,9 @@ def move_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | No
         if nn.parameter.is_lazy(buffer):
             continue  # The registry names the layer's parameters.
         buffer.data = buffer.data.to(device, dtype if buffer.is_floating_point() else None)
+
+
+def return_freed_memory(numel: int) -> None:
+    """On the host, freed whole tensors would stay resident between the shards that outlive them."""
+    if numel >= _WORTH_RETURNING and get_accelerator().device().type == "cpu":
+        get_accelerator().empty_cache()

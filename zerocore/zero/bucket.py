@@ -1,5 +1,6 @@
 """A bucket's training state: the master copy and gradient of the elements that this rank owns."""
 
+import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from zerocore.comm.group import Group, Transfer
-from zerocore.op_builder import ops_for
+from zerocore.op_builder import Part, Probe, ops_for
 from zerocore.zero.layout import overlap
 from zerocore.zero.registry import Entry
 from zerocore.zero.weights import Weights
@@ -97,7 +98,7 @@ class Bucket:
         #: A bit for each entry that has a gradient. While it is 0, `gradient` holds nothing.
         self.used = 0
         self._is_empty = True
-        self._sent_probes: list[torch.Tensor] = []
+        self._sent_probes: list[Probe] = []
         self._allocate(gradient_dtype or plan.master_dtype)
 
         replicas = group.size // plan.sharding.state_shards
@@ -127,9 +128,10 @@ class Bucket:
         for piece in self.pieces:
             piece.take_views()
 
-    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+    def add_gradient(self, parts: Sequence[Part]) -> None:
         """Add reduced gradients, each as long as the owned range."""
-        ops_for(self.gradient.device).accumulate(self.gradient, parts, self._is_empty)
+        ops = ops_for(self.gradient.device)
+        self.note_sent(ops.accumulate(self.gradient, parts, self._is_empty))
         self._is_empty = False
 
     def finish_gradient(self) -> None:
@@ -159,13 +161,13 @@ class Bucket:
         self._is_empty = True
         self._sent_probes.clear()
 
-    def note_sent(self, probe: torch.Tensor) -> None:
+    def note_sent(self, probe: Probe) -> None:
         """Keep evidence of this rank's own gradients, since a sum cannot tell whose NaN it was."""
         self._sent_probes.append(probe)
 
     def sent_non_finite(self) -> bool:
         """Whether this rank has contributed an Inf or a NaN. Waits for the device."""
-        return not all(probe.isfinite() for probe in self._sent_probes)
+        return not all(map(math.isfinite, self._sent_probes))
 
     def start_refresh(self) -> Transfer:
         """Complete the kept weights with the parts that other ranks have updated."""

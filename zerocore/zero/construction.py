@@ -24,7 +24,6 @@ from zerocore.zero.registry import Entry
 from zerocore.zero.sharded_weights import ShardedWeights
 from zerocore.zero.weights import make_ordinary, slot_of
 
-_WORTH_RETURNING = 2**18  # Elements.
 _open: list["Init"] = []
 
 
@@ -187,13 +186,7 @@ def shard_alone(
         plan, {ranks: group}, coordinator, (coordinator.next_serial(), 0, 0), 0
     )
     adoption.fill(weights, stage=3)
-    return_freed_memory(plan.numel)
-
-
-def return_freed_memory(numel: int) -> None:
-    """On the host, freed whole tensors would stay resident between the shards that outlive them."""
-    if numel >= _WORTH_RETURNING and get_accelerator().device().type == "cpu":
-        get_accelerator().empty_cache()
+    adoption.return_freed_memory(plan.numel)
 
 
 def end_construction() -> None:

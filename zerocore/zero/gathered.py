@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from zerocore.errors import UsageError
-from zerocore.zero.construction import return_freed_memory, shard_alone, shard_pending
+from zerocore.zero.adoption import return_freed_memory
+from zerocore.zero.construction import shard_alone, shard_pending
 from zerocore.zero.residency import residency
 from zerocore.zero.sharded_weights import ShardedWeights
 from zerocore.zero.weights import Weights, checked_value, forget_slot, slot_of

@@ -15,6 +15,7 @@ different parts of it form a *refresh group*, and exchange those parts after an 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 #: Parameters and shards start on multiples of this many elements, for vector loads.
 ALIGNMENT = 16
@@ -99,6 +100,29 @@ def overlap(first: range, second: range) -> tuple[slice, slice]:
         slice(start - first.start, stop - first.start),
         slice(start - second.start, stop - second.start),
     )
+
+
+class Run(NamedTuple):
+    """Some elements of a span, and where they start: in a hole, or in the buffer that lacks it."""
+
+    elements: slice
+    start: int
+    is_in_hole: bool
+
+
+def cut_around(span: range, hole: range) -> list[Run]:
+    """The parts of `span` before, in and after `hole`, where it has any."""
+    sides = [
+        (0, hole.start, 0),
+        (hole.start, hole.stop, hole.start),
+        (hole.stop, span.stop, len(hole)),
+    ]
+    runs = []
+    for side, (first, stop, shift) in enumerate(sides):
+        elements = overlap(span, range(first, stop))[0]
+        if elements.stop:
+            runs.append(Run(elements, span.start + elements.start - shift, side == 1))
+    return runs
 
 
 def _part(span: range, parts: int, index: int) -> range:

@@ -21,7 +21,6 @@ from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.agreement import check_same_config, check_same_model
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket, Piece
-from zerocore.zero.construction import return_freed_memory
 from zerocore.zero.late_changes import LateChanges
 from zerocore.zero.module_hooks import ModuleHooks
 from zerocore.zero.offload import bucket_class, check_host_memory
@@ -87,7 +86,8 @@ class ShardedModel:
         ]
         self._sharded = [each for each in self.weights if isinstance(each, ShardedWeights)]
         self.exchange_locations("initialize")
-        return_freed_memory(sum(plan.numel for plan in plans))
+        adoption.return_freed_memory(sum(plan.numel for plan in plans))
+        get_accelerator().cache_freed_memory()
 
         self._module_hooks = ModuleHooks(module, self._sharded, config)
         self._late_changes = LateChanges(module, self.entries, param_groups)

@@ -12,7 +12,7 @@ from zerocore.accelerator.interface import Event
 from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Transfer
 from zerocore.errors import ZerocoreError
-from zerocore.op_builder import ops_for
+from zerocore.op_builder import Part, Unpacked, ops_for
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.host_copies import host_copies
 from zerocore.zero.plan import BucketPlan
@@ -50,13 +50,13 @@ class OffloadedBucket(Bucket):
         self.master = self.updated_weights.to(plan.master_dtype)
         self.gradient = self._empty(gradient_dtype, offload.gradient)
 
-    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+    def add_gradient(self, parts: Sequence[Part]) -> None:
         if not self.weights.plan.offload.gradient:
             return super().add_gradient(parts)
         total = parts[0]
-        if len(parts) > 1 or self.group.reads_peers_directly:
+        if len(parts) > 1 or isinstance(total, Unpacked) or self.group.reads_peers_directly:
             total = self._empty(self.gradient.dtype, on_host=False)
-            ops_for(total.device).accumulate(total, parts, True)
+            self.note_sent(ops_for(total.device).accumulate(total, parts, True))
         self.finish_gradient()
         if self._is_empty and total.dtype == self.gradient.dtype:
             self._downloads.append((host_copies().to_host(self.gradient, total), None))
@@ -145,7 +145,7 @@ class ZenFlowBucket(OffloadedBucket):
         before, self._edit_count = self._edit_count, self.weights.edit_count()
         return before != self._edit_count
 
-    def add_gradient(self, parts: Sequence[torch.Tensor]) -> None:
+    def add_gradient(self, parts: Sequence[Part]) -> None:
         self._reclaim_gradient()
         is_copy = self._is_empty and len(parts) == 1
         is_narrower = parts[0].dtype.itemsize < self.gradient.dtype.itemsize

@@ -11,9 +11,9 @@ from zerocore.errors import ConfigError
 from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.registry import Entry
 
-# Past these lengths a bucket only costs memory and delays the first reduction. On the host it
-# should also fit the last-level cache.
-_HOST_BUCKET_LIMIT = 2**22
+# Past these lengths a bucket only costs memory and delays the first reduction. Shorter ones
+# make the ranks wait for each other more often.
+_HOST_BUCKET_LIMIT = 2**23
 _DEVICE_BUCKET_LIMIT = 2**26
 
 

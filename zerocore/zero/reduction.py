@@ -8,7 +8,6 @@ from typing import Protocol
 import torch
 
 from zerocore.comm.coordinator import Coordinator
-from zerocore.comm.group import Transfer
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
 from zerocore.phases import phase
@@ -16,7 +15,7 @@ from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket, Piece
 from zerocore.zero.exposure import Exposure
-from zerocore.zero.outbox import Outbox
+from zerocore.zero.outbox import Outbox, Reduction
 from zerocore.zero.registry import Entry
 from zerocore.zero.released import as_plain_tensors
 from zerocore.zero.residency import residency
@@ -63,7 +62,7 @@ class Reducer:
         self._reduces_every_backward = stage >= 2
         self._scale_local_gradients = scale_local_gradients
         self._most_in_flight = 1 if overlap else 0
-        self._in_flight: deque[tuple[Bucket, Transfer]] = deque()
+        self._in_flight: deque[Reduction] = deque()
         self._landing: deque[Bucket] = deque()
         self._waiting: dict[Outbox, None] = {}
         largest = max((bucket.weights.plan.numel for bucket in buckets), default=0)
@@ -115,10 +114,11 @@ class Reducer:
                 outbox.send(1 / self._ranks_divisor(outbox))
         self._waiting.clear()
 
-    def _track(self, bucket: Bucket, transfer: Transfer) -> None:
+    def _track(self, reduction: Reduction) -> None:
         """Add a reduction's result to the shard, now or once a later one has started."""
-        self._in_flight.append((bucket, transfer))
-        self._advance(0 if transfer.work is None else self._most_in_flight, MOST_LANDING_BUCKETS)
+        self._in_flight.append(reduction)
+        is_complete = reduction.transfer.work is None
+        self._advance(0 if is_complete else self._most_in_flight, MOST_LANDING_BUCKETS)
 
     def drain(self) -> None:
         """Complete the reductions that have started."""
@@ -127,9 +127,7 @@ class Reducer:
     def _advance(self, leave_in_flight: int, leave_landing: int) -> None:
         with phase("communication"):
             while len(self._in_flight) > leave_in_flight:
-                bucket, transfer = self._in_flight.popleft()
-                bucket.add_gradient(transfer.finish())
-                self._landing.append(bucket)
+                self._landing.append(self._in_flight.popleft().finish())
             while len(self._landing) > leave_landing:
                 self._landing.popleft().finish_gradient()
 
@@ -145,8 +143,7 @@ class Reducer:
 
     def buffers(self) -> list[torch.Tensor]:
         """The buffers of the reductions in flight, for a memory report."""
-        tensors = (each for _, sent in self._in_flight for each in (*sent.outputs, sent.source))
-        return [tensor for tensor in tensors if tensor is not None]
+        return [tensor for reduction in self._in_flight for tensor in reduction.buffers()]
 
     def held_gradients(self) -> Iterator[tuple[Entry, torch.Tensor]]:
         """This rank's flat sums that their owners have not seen, for a checkpoint."""
@@ -196,7 +193,7 @@ class Reducer:
             outbox.arrived_numel += len(plan.spans[index])
         self._waiting[outbox] = None
         if self.is_reducing and outbox.is_worth_staging(index):
-            outbox.stage([index], self._factor(outbox))
+            outbox.stage(index, self._factor(outbox))
         if len(outbox.arrived) == len(plan.entries):
             self._dispatch(outbox)
         elif sum(each.arrived_numel for each in self._waiting) > self._most_waiting_numel:

@@ -1,7 +1,6 @@
 """The Lamb optimizer (You et al., 2020)."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch.optim.optimizer import ParamsT
 
 from zerocore.config.builders import LambParams
 from zerocore.config.loading import check_arguments
+from zerocore.optim.per_tensor import PerTensorOptimizer
 
 
-class Lamb(torch.optim.Optimizer):
+class Lamb(PerTensorOptimizer):
     """Adam with each tensor's update scaled by its trust ratio, |weight| / |update|.
 
     The ratio is a property of a whole tensor, so this must not run on slices of one. As in
@@ -43,16 +43,6 @@ class Lamb(torch.optim.Optimizer):
         }
         check_arguments(LambParams, defaults)
         super().__init__(params, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._update(param, param.grad, group)
-        return loss
 
     def _update(self, param: torch.Tensor, grad: torch.Tensor, group: dict[str, Any]) -> None:
         state = self.state[param]

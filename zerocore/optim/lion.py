@@ -1,6 +1,5 @@
 """The Lion optimizer (Chen et al., 2023)."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ from torch.optim.optimizer import ParamsT
 
 from zerocore.config.builders import LionParams
 from zerocore.config.loading import check_arguments
+from zerocore.optim.per_tensor import PerTensorOptimizer
 
 
-class Lion(torch.optim.Optimizer):
+class Lion(PerTensorOptimizer):
     """Steps by the sign of a blend of momentum and gradient, with decoupled weight decay."""
 
     def __init__(
@@ -23,16 +23,6 @@ class Lion(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
         check_arguments(LionParams, defaults)
         super().__init__(params, defaults)
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._update(param, param.grad, group)
-        return loss
 
     def _update(self, param: torch.Tensor, grad: torch.Tensor, group: dict[str, Any]) -> None:
         state = self.state[param]

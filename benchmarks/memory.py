@@ -4,7 +4,7 @@
 
 Each case trains for two steps with the real engine, and the second is measured: every storage that
 an op returns counts from then until it is freed. The shared-memory transport is off, so all the
-engine's buffers come from torch's allocator, as on a GPU. On CPU ranks "host" memory is what came
+engine's buffers come from torch's allocator. On CPU ranks "host" memory is what came
 from the accelerator's `empty_host`, or was made from such a tensor; the rest is "device" memory.
 """
 

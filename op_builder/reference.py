@@ -114,7 +114,9 @@ def pack(
         torch._foreach_copy_(targets, torch._foreach_mul(values, multiplier))
     else:
         torch._foreach_copy_(targets, values)
-        torch._foreach_mul_(targets, multiplier)
+        # On the CPU this op would round a plain number to the targets' dtype.
+        exact = torch.tensor(multiplier, dtype=torch.float64, device="cpu")
+        torch._foreach_mul_(targets, exact if flat.device.type == "cpu" else multiplier)
     return torch.stack(torch._foreach_norm(values, math.inf)).amax()
 
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import zerocore
+from zerocore.comm import fabric
+from zerocore.comm.group import Group
 from zerocore.utils import safe_get_full_fp32_param
 
 STAGES = (0, 1, 2, 3)
@@ -96,6 +99,11 @@ def engine_for(model, config, make_optimizer=sgd, **arguments):
     engine, *_ = zerocore.initialize(model=model, optimizer=optimizer, config=config, **arguments)
     yield engine
     engine.destroy()
+
+
+def gpu_collectives():
+    """A block in which CPU ranks without the same-host transport call what GPU ranks would."""
+    return mock.patch.object(fabric, "HostGroup", Group)
 
 
 def _widened(parameter):

@@ -1,5 +1,6 @@
 """The channel, the arena, and buffers that are still in flight."""
 
+import contextlib
 import random
 import time
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.parity import (
+    PLACEMENTS,
     STAGES,
     TRANSPORTS,
     Net,
@@ -17,10 +19,12 @@ from tests.parity import (
     config_for,
     engine_for,
     full_weights,
+    gpu_collectives,
     plain_loss,
     seeded,
     train_engine,
 )
+from tests.zero.odd_models import CASES
 from zerocore.comm import group as group_module
 from zerocore.comm.arena import Arena
 from zerocore.comm.fabric import get_fabric
@@ -59,33 +63,67 @@ def train(config):
         return train_engine(engine, plain_loss, 3), full_weights(engine.module)
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_backend_that_reads_its_input_late_gives_the_same_bits(ranks, stage):
-    """Each collective runs on its buffers as they are when it is waited for."""
-
-    def late(collective):
-        def start(*buffers, group, async_op):
-            originals = [buffer.clone() for buffer in buffers]
-            collective(*originals, group=group)
-            source = buffers[-1].clone()
-
-            class Work:
-                def wait(self):
-                    same = buffers[-1].view(torch.uint8) == source.view(torch.uint8)
-                    assert same.all(), "the input changed while it was in flight"
-                    buffers[0].copy_(originals[0])
-
-            return Work()
-
-        return start
-
+@pytest.mark.parametrize(
+    ("size", "stage", "zero"),
+    [*((3, *placement) for placement in PLACEMENTS), (4, 3, {"zero_hpz_partition_size": 2})],
+)
+def test_the_collectives_of_gpu_ranks_equal_pytorch(ranks, size, stage, zero):
     def check():
-        expected = train(config_for(stage, 2, {"overlap_comm": False}, same_host_transport=False))
-        with pytest.MonkeyPatch.context() as patch:
+        make_model, loss_of = CASES["ExpertPerRank"]
+        config = config_for(stage, 2, zero, same_host_transport=False)
+        with gpu_collectives():
+            check_parity(make_model, config, loss_of, adamw, steps=2)
+
+    ranks(size).run(check)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("stage", STAGES[1:])
+def test_cpu_ranks_get_the_same_bits_by_either_transport(ranks, stage, bf16):
+    def check():
+        options = {"bf16": {"enabled": bf16}}
+        results = [
+            train(config_for(stage, 2, same_host_transport=s, **options)) for s in TRANSPORTS
+        ]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    ranks(3).run(check)
+
+
+def late(collective):
+    """Its output appears when it is waited for, and its input must last till then."""
+
+    def start(*arguments, group, async_op):
+        buffers = [each for each in arguments if torch.is_tensor(each)]
+        copies = [buffer.clone() for buffer in buffers]
+        collective(*copies, *arguments[len(buffers) :], group=group)
+        source = buffers[-1].clone()
+
+        class Work:
+            def wait(self):
+                same = buffers[-1].view(torch.uint8) == source.view(torch.uint8)
+                assert same.all(), "the input changed while it was in flight"
+                buffers[0].copy_(copies[0])
+
+        return Work()
+
+    return lambda *arguments, **options: (start if options.get("async_op") else collective)(
+        *arguments, **options
+    )
+
+
+@pytest.mark.parametrize("collectives", [contextlib.nullcontext, gpu_collectives])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_backend_that_reads_its_input_late_gives_the_same_bits(ranks, stage, collectives):
+    def check():
+        with collectives(), pytest.MonkeyPatch.context() as patch:
+            options = {"same_host_transport": False}
+            expected = train(config_for(stage, 2, {"overlap_comm": False}, **options))
             for name in ("_all_gather", "_reduce_scatter"):
                 patch.setattr(group_module, name, late(getattr(group_module, name)))
-            patch.setattr(dist, "all_reduce", late(dist.all_reduce))
-            actual = train(config_for(stage, 2, {"overlap_comm": True}, same_host_transport=False))
+            for name in ("all_reduce", "all_to_all_single", "broadcast"):
+                patch.setattr(dist, name, late(getattr(dist, name)))
+            actual = train(config_for(stage, 2, {"overlap_comm": True}, **options))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
     ranks(2).run(check)

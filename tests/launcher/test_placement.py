@@ -120,6 +120,16 @@ def test_ranks_are_numbered_across_uneven_nodes():
     assert numbers(0, 0, {"OMP_NUM_THREADS": "5"}) == [0, 0, 2, 0, 3, 5]
 
 
+def test_only_cpu_ranks_get_allocator_settings_and_yours_win():
+    def tunables(machine, inherited):
+        plan = plan_rank(job_for("--num_gpus 1"), 0, 0, machine, inherited)
+        return plan.environment.get("GLIBC_TUNABLES")
+
+    assert "tcache_count=0" in tunables(EIGHT_CORES, {})
+    assert tunables(EIGHT_CORES, {"GLIBC_TUNABLES": ""}) == ""
+    assert tunables(Machine(["CUDA_VISIBLE_DEVICES"], ["0"], [0], 1), {}) is None
+
+
 def test_bound_ranks_get_equal_and_separate_cores():
     def cores(flags):
         job = job_for(flags)

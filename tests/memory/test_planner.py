@@ -3,15 +3,18 @@
 import json
 import textwrap
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from benchmarks.memory import PLACEMENTS, ConvNet, compare, config_for, gpt, measure
+from tests.parity import gpu_collectives
 from zerocore.errors import UsageError
 from zerocore.launcher.cli import main as run_command
 from zerocore.memory import plan
+from zerocore.memory.buffers import play_window
 from zerocore.zero.layout import PAGE
 
 IMAGES = {"images": (3, 16, 16), "labels": ()}
@@ -81,6 +84,23 @@ def test_prediction_where_gradients_are_large_enough_to_pack_at_once(ranks, stag
         "stage3_param_persistence_threshold": 1000,
     }
     assert_close(compare(ranks(2), partial(Wide, 128), {"input_ids": (8,)}, config), 0.05)
+
+
+@pytest.mark.parametrize(("stage", "accumulate"), [(1, 3), (2, 1), (3, 1)])
+def test_prediction_with_the_collectives_of_gpu_ranks(ranks, monkeypatch, stage, accumulate):
+    config = with_small_buckets(config_for(2, stage, 0, False, accumulate=accumulate))
+    inputs = {"input_ids": (8,)}
+
+    def measure_as_on_a_gpu():
+        with gpu_collectives():
+            return measure(Wide, inputs, config)["device"]
+
+    def play_as_on_a_gpu(marks, state, *rest):
+        return play_window(marks, SimpleNamespace(buckets=state.buckets, on_gpu=True), *rest)
+
+    monkeypatch.setattr("zerocore.memory.job.play_window", play_as_on_a_gpu)
+    predicted = plan(Wide, inputs, config, ranks=2, ranks_per_host=1, device="cpu").device.total
+    assert predicted == pytest.approx(max(ranks(2).run(measure_as_on_a_gpu)), rel=0.02)
 
 
 def test_prediction_for_a_convolutional_net(ranks):

@@ -12,11 +12,12 @@ from tests.streams.races import RaceError, Site
 from tests.streams.scenarios import SCENARIOS
 
 WAIT = re.compile(r"synchronize|wait|wait_\w+|record_stream|finish|finish_uploads|result")
-# Calls with such a name that guard no tensor, by file and the start of their text.
+# Calls with such a name that guard no tensor of a GPU rank, by file and the start of their text.
 NOT_FOR_TENSORS = {
     "launcher/": "",  # Processes.
     "comm/channel.py": "work.wait",  # Messages between hosts,
     "checkpoint/background.py": "self._group.allgather",  # likewise.
+    "comm/host_group.py": "work.wait",  # CPU ranks only.
     "checkpoint/engine_methods.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "phases.py": "self._marks",  # Timings.

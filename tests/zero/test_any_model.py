@@ -1,5 +1,6 @@
 """Any model that PyTorch trains gives PyTorch's answer, whatever path each rank takes."""
 
+import contextlib
 import random
 
 import pytest
@@ -12,9 +13,12 @@ from tests.parity import (
     STAGES,
     Block,
     adamw,
+    assert_same_weights,
     batch,
     check_parity,
     config_for,
+    engine_for,
+    seeded,
     sgd,
 )
 from tests.zero.odd_models import CASES
@@ -130,8 +134,39 @@ class LargeLayers(nn.Module):
         return sum([*outputs, *[sometimes(x)] * (rank == index % 2)]).square().mean()
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("stage", STAGES)
-def test_large_layers(ranks, stage):
+def test_large_layers(ranks, stage, size):
     for gas in (1, 2):
-        config = config_for(stage, gas, {"reduce_bucket_size": 10**6})
-        ranks(2).run(check_parity, LargeLayers, config, lambda model, *where: model(*where))
+        zero = {"reduce_bucket_size": 10**6}
+        config = config_for(stage, gas, zero, same_host_transport=(gas + size + stage) % 2 == 0)
+        ranks(size).run(check_parity, LargeLayers, config, lambda model, *where: model(*where))
+
+
+def test_gradients_of_a_failed_backward_stay_as_in_pytorch(ranks):
+    """The failed one was to be reduced, and has staged some. The next is only to be held."""
+
+    def fail(gradient):
+        raise ZeroDivisionError
+
+    def run(model, backward, rank, hold):
+        early, late, _ = model.block[0]
+        hidden = early(batch(rank, 0))[:, :8]
+        hidden.register_hook(fail)
+        with pytest.raises(ZeroDivisionError):
+            backward(late(hidden).square().mean() + model.block[0][2](hidden).mean())
+        with hold():
+            backward(early(batch(rank, 1)).square().mean())
+
+    def check():
+        reference, model = seeded(LargeLayers), seeded(LargeLayers)
+        for rank in range(2):
+            run(reference, lambda loss: (loss / 2).backward(), rank, contextlib.nullcontext)
+        sgd(reference.parameters()).step()
+        config = config_for(1, 1, {"reduce_bucket_size": 10**6}, gradient_clipping=0)
+        with engine_for(model, config) as engine:
+            run(model, engine.backward, engine.global_rank, engine.no_sync)
+            engine.step()
+            assert_same_weights(model, reference)
+
+    ranks(2).run(check)

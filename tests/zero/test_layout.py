@@ -1,7 +1,15 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zerocore.zero.layout import ALIGNMENT, LARGE_SHARD, PAGE, Sharding, lay_out, overlap
+from zerocore.zero.layout import (
+    ALIGNMENT,
+    LARGE_SHARD,
+    PAGE,
+    Sharding,
+    cut_around,
+    lay_out,
+    overlap,
+)
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 sizes = st.lists(st.sampled_from([0, 1, 15, 16, 17]) | st.integers(0, 300), max_size=12)
@@ -64,3 +72,15 @@ def test_groups_tile_their_ranges_in_rank_order(sharding, multiple):
         ]
         assert gathered == list(range(numel))
         assert refreshed == list(sharding.kept(numel, rank))
+
+
+@seeded
+@given(*[st.lists(st.integers(0, 20), min_size=2, max_size=2).map(lambda e: range(*sorted(e)))] * 2)
+def test_runs_place_each_element_in_the_hole_or_around_it(span, hole):
+    homes = {True: list(hole), False: [index for index in range(20) if index not in hole]}
+    found = []
+    for run in cut_around(span, hole):
+        elements = list(span[run.elements])
+        assert elements and homes[run.is_in_hole][run.start :][: len(elements)] == elements
+        found += elements
+    assert found == list(span)

@@ -93,16 +93,19 @@ class Group:
         numel = max(span.stop for span in owned)
         if staged is None:
             staged = self.empty(numel, dtype).zero_()
-        if self.size == 1:
-            return Transfer([staged])
         if len(owned[0]) == numel:
-            work = dist.all_reduce(staged, group=self._process_group, async_op=True)
-            return Transfer([staged], work)
+            return self.start_all_reduce(staged)
         if list(owned) != sorted(owned, key=lambda span: span.start):
             staged = torch.cat([staged[span.start : span.stop] for span in owned])
         total = self.empty(len(owned[0]), dtype)
         work = _reduce_scatter(total, staged, group=self._process_group, async_op=True)
         return Transfer([total], work, staged)
+
+    def start_all_reduce(self, buffer: torch.Tensor) -> Transfer:
+        """Replace every rank's buffer with their sum, through the backend."""
+        if self.size == 1:
+            return Transfer([buffer])
+        return Transfer([buffer], dist.all_reduce(buffer, group=self._process_group, async_op=True))
 
     def broadcast(self, buffer: torch.Tensor, source: int) -> None:
         """Overwrite a flat buffer with the one on global rank `source`."""

@@ -15,6 +15,7 @@ from zerocore.config import Config
 from zerocore.memory.model_state import ModelState, gradient_width, owned_numel
 from zerocore.memory.tracing import Event, Mark
 from zerocore.zero.outbox import PACK_AT_ONCE
+from zerocore.zero.plan import BucketPlan
 from zerocore.zero.reduction import MOST_LANDING_BUCKETS, MOST_WAITING_BUCKETS
 from zerocore.zero.residency import MOST_PREFETCHES, UNITS_KEPT_IN_BACKWARD
 
@@ -174,6 +175,7 @@ class _Reductions:
             for index, bucket in trained.items()
             for entry, span in zip(bucket.entries, bucket.spans, strict=True)
         }
+        self._unsent = {i: range(0) if state.on_gpu else _unsent(b) for i, b in trained.items()}
         largest = max((bucket.numel for bucket in trained.values()), default=0)
         self._most_waiting = MOST_WAITING_BUCKETS * largest
         self._waiting: dict[int, list[int]] = {}  # The lengths of the gradients that have arrived.
@@ -197,7 +199,7 @@ class _Reductions:
         index, span = self._places[name]
         bucket, numel = self._buckets[index], len(span)
         size = numel * bucket.dtype.itemsize
-        is_own = span.stop > self._sent_numel(index)
+        is_own = _meets(span, self._unsent[index])
         self._own[index] += size * is_own
         is_early = numel >= PACK_AT_ONCE and not self._on_gpu and not is_own
         packs_at_once = is_early and self.is_reducing and index not in self._summed
@@ -254,10 +256,7 @@ class _Reductions:
         self._in_flight = transfer if uses_backend and config.zero_optimization.overlap_comm else 0
 
     def _sent_numel(self, index: int) -> int:
-        """A CPU rank does not stage its own range. The last rank's waits longest, so count that."""
-        bucket = self._buckets[index]
-        is_replicated = bucket.sharding.state_shards < len(bucket.sharding.ranks)
-        return bucket.numel - (0 if self._on_gpu or is_replicated else owned_numel(bucket))
+        return self._buckets[index].numel - len(self._unsent[index])
 
     def _wire_width(self, index: int) -> int:
         wire = self._config.communication_data_type
@@ -265,3 +264,16 @@ class _Reductions:
 
     def _reach(self, gradients: int = 0, buffers: int = 0) -> None:
         self.peak = max(self.peak, self.now(gradients, buffers), key=lambda held: sum(held[:2]))
+
+
+def _unsent(bucket: BucketPlan) -> range:
+    """The range that a CPU rank does not stage, on the rank where that keeps most gradients."""
+    sharding = bucket.sharding
+    if sharding.state_shards < len(sharding.ranks):
+        return range(0)
+    owned = (sharding.owned(bucket.numel, rank) for rank in sharding.ranks)
+    return max(owned, key=lambda own: sum(len(span) for span in bucket.spans if _meets(span, own)))
+
+
+def _meets(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)

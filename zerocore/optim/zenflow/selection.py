@@ -116,8 +116,7 @@ def column_scores(selections: Sequence[Selection], multiplier: float) -> list[to
             if each.piece.is_used and len(own) > 1
         ]
         ops_for(group.device).columns.sum_squares(segments)
-        everything = [range(len(sums))] * group.size
-        (total,) = group.through_backend().start_reduce(sums, sums.dtype, everything, {}).finish()
+        (total,) = group.start_all_reduce(sums).finish()
         on_host = torch.empty_like(total, device="cpu")
         host_copies().to_host(on_host, total).synchronize()
         scores += on_host.mul_(multiplier**2).split(widths)

@@ -27,6 +27,25 @@ def test_ranks_get_their_arguments_and_environment(script, launches, without_tor
         assert environment["OMP_NUM_THREADS"] == "2"
 
 
+def test_a_finished_job_exits_cleanly_though_gloo_is_starved(script, launches):
+    name = script("""
+        import psutil, torch, zerocore
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        config = {"train_batch_size": 3, "optimizer": {"type": "Adam"}}
+        config |= {"same_host_transport": False, "zero_optimization": {"stage": 2}}
+        engine, *_ = zerocore.initialize(model=torch.nn.Linear(8, 8), config=config)
+        for thread in psutil.Process().threads():
+            if psutil.Process(thread.id).name().startswith("pt_gloo"):
+                os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+                publish(f"starved{rank}", True)
+        engine.backward(engine(torch.ones(8)).sum())
+        engine.step()
+    """)
+    launch = launches.start("--num_gpus", 3, name)
+    assert launch.wait() == 0, launch.output
+    assert published("starved0")
+
+
 def test_the_culprit_is_named_though_its_peer_exits_first(script, launches):
     name = script("""
         import torch, torch.distributed as dist

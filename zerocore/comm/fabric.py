@@ -14,6 +14,7 @@ from zerocore.comm.coordinator import Coordinator
 from zerocore.comm.group import Group
 from zerocore.comm.host_group import HostGroup
 from zerocore.comm.same_host import HostLink, SameHostGroup, link_host
+from zerocore.comm.shutdown import let_gloo_finish
 from zerocore.comm.world import init_distributed, new_private_group, ranks_of, select_device
 from zerocore.errors import RankLostError, RankMismatchError
 
@@ -38,6 +39,7 @@ class Fabric:
         self._coordinators: dict[Ranks, Coordinator] = {}
         self._links: dict[Ranks, HostLink | None] = {}
         self._serving_at_exit: list[Coordinator] = []
+        atexit.register(let_gloo_finish)  # Hooks run in reverse, so this follows `_meet_at_exit`.
         everyone = ranks_of(None)
         self._make_process_groups([everyone], "messages")
         self.world = self._coordinator(everyone)

@@ -13,7 +13,7 @@ def test_contenders_take_turns_and_reach_one_loss(tmp_path):
     output = tmp_path / "results.json"
     arguments = [*TINY, "--only=floor|zerocore 1$|DDP", f"--json={output}"]
     printed = subprocess.check_output([sys.executable, COMPARE, *arguments], text=True)
-    results = json.loads(output.read_text())
+    (results,) = json.loads(output.read_text())
     assert list(results) == ["floor", "zerocore 1", "DDP"]
     assert printed.count("| floor |") == 1
     assert all(len(result["steps"]) == 3 and result["memory"] > 0 for result in results.values())

@@ -29,7 +29,7 @@ def collectives(job: Job) -> Iterator[Finding]:
         summed, part = whole.clone(), torch.empty_like(whole[own])
         group._reduce_scatter(part, summed, async_op=True).wait()
         dist.all_reduce(summed, async_op=True).wait()
-        group._all_gather(group._bytes(whole), group._bytes(whole[own]), async_op=True).wait()
+        group._all_gather(group.as_bytes(whole), group.as_bytes(whole[own]), async_op=True).wait()
         assert_close((part, summed, whole), (expected[own], expected, expected), **zenflow.EXACT)
     yield Finding("collectives", PASSED, f"{dist.get_backend()} on {size} rank(s)")
 

@@ -97,8 +97,9 @@ def against_fsdp2(job: Job) -> Iterator[Finding]:
     with mock.patch.multiple(sys, argv=[str(COMPARE), *arguments], path=path):
         runpy.run_path(str(COMPARE))["main"]()
 
-    results, gpt = json.loads(output.read_text()), Workload(**sizes).parameters()
+    tables, gpt = json.loads(output.read_text()), Workload(**sizes).parameters()
     for name, peer in pairs:
+        results = next(table for table in tables if name in table)
         ours, theirs, case = results[name], results[peer], f"{name} against {peer}"
         yield job.target(
             f"{gpt / 1e9:.1f}B GPT no slower, {case}",

@@ -22,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{field.name}", default=field.default, **kind)
     parser.add_argument("--only", default="", help="a regular expression for the contenders' names")
     parser.add_argument("--stages", nargs="+", type=int, choices=STAGES, default=STAGES)
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=Path, help="also write a list of the tables here")
     return parser.parse_args()
 
 
@@ -92,17 +92,15 @@ def main() -> None:
     )
     device = zerocore.get_accelerator().device_model()
     print(f"{workload}\n{workload.parameters():,} parameters on {device}", flush=True)
-    results: dict[str, Result] = {}
-    losses: list[float] = []
+    tables: list[dict[str, Result]] = []
     for heat in heats(arguments.only, arguments.stages):
-        measured = measure_in_turns(heat, workload)
+        tables.append(measure_in_turns(heat, workload))
         print()
-        print_table(measured, workload)
-        results |= measured
-        losses += [result.loss for name, result in measured.items() if name != "floor"]
+        print_table(tables[-1], workload)
     if arguments.json:
-        arguments.json.write_text(json.dumps({name: vars(each) for name, each in results.items()}))
+        arguments.json.write_text(json.dumps(tables, default=vars))
 
+    losses = [each.loss for table in tables for name, each in table.items() if name != "floor"]
     tolerance = 3e-2 if workload.bf16 else 1e-3
     if not all(math.isclose(loss, losses[0], rel_tol=tolerance) for loss in losses):
         raise SystemExit("The contenders did not reach the same loss.")

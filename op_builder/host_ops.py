@@ -25,8 +25,8 @@ class HostOps:
         library.zerocore_sum_squares.argtypes = [*common, c_void_p]
         library.zerocore_scale.argtypes = [*common, c_float]
         library.zerocore_adam.argtypes = [*common, c_int, c_void_p]
-        parts: list[Any] = [c_int, c_void_p, c_int, c_float]  # And the unpacked one's multiplier.
-        library.zerocore_accumulate.argtypes = [*common, c_void_p, *parts, c_bool]
+        parts: list[Any] = [c_int, c_void_p, c_int]
+        library.zerocore_accumulate.argtypes = [*common, c_void_p, *parts, c_int, c_float, c_bool]
         library.zerocore_pack.argtypes = [*common, c_int, c_float]
         library.zerocore_accumulate.restype = library.zerocore_pack.restype = c_float
         self._library = library
@@ -77,7 +77,8 @@ class HostOps:
         return self._library.zerocore_accumulate(
             *_work(table),
             *(_code(total.dtype), total.data_ptr()),
-            *(_code(own.dtype), (c_void_p * len(parts))(*addresses), len(parts), own.multiplier),
+            *(_code(own.dtype), (c_void_p * len(parts))(*addresses), len(parts)),
+            *(_code(own.source_dtype), own.multiplier),
             overwrite,
         )
 

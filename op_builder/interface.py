@@ -22,6 +22,11 @@ class Unpacked(NamedTuple):
     multiplier: float
     dtype: torch.dtype
 
+    @property
+    def source_dtype(self) -> torch.dtype:
+        """The first source's."""
+        return self.sources[0].dtype if self.sources else self.dtype
+
 
 Part = Tensor | Unpacked
 

@@ -100,7 +100,8 @@ def pack(
 ) -> Tensor:
     """Write each source, row-major and times `multiplier`, into `flat` at its offset.
 
-    Returns a probe of the sources. The number of kernels does not grow with their number.
+    Returns a probe of the sources. The number of kernels does not grow with their number, except
+    from one 16-bit format to the other.
     """
     pairs = [
         (flat[offset : offset + source.numel()], source.reshape(-1))
@@ -110,8 +111,10 @@ def pack(
     if not pairs:
         return flat.new_zeros(())
     targets, values = map(list, zip(*pairs, strict=True))
-    if values[0].element_size() > flat.element_size():  # Scale first, or the cast might overflow.
-        torch._foreach_copy_(targets, torch._foreach_mul(values, multiplier))
+    wide = torch.promote_types(values[0].dtype, flat.dtype)
+    if wide != flat.dtype:  # Scale first, or the cast might overflow, or round a second time.
+        scaled = torch._foreach_mul([each.to(wide) for each in values], multiplier)
+        torch._foreach_copy_(targets, scaled)
     else:
         torch._foreach_copy_(targets, values)
         # On the CPU this op would round a plain number to the targets' dtype.

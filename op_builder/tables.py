@@ -77,12 +77,12 @@ def sum_table(total: Tensor, part: Unpacked, chunk: int) -> Table | None:
     The rows tile `total`. Those between the part's sources have none.
     """
     cells: list[int] = []
-    end, room, device = 0, total.numel(), total.device
+    end, room, device, dtype = 0, total.numel(), total.device, part.source_dtype
     for offset, source in zip(part.offsets, part.sources, strict=True):
         length = source.numel()
         if not end <= offset <= room - length:
             raise UsageError(f"{length} elements at offset {offset} do not fit in {end} to {room}.")
-        if source.dtype is not part.dtype or not fits(source, length, device):
+        if source.dtype is not dtype or dtype not in DTYPES or not fits(source, length, device):
             return None
         if offset > end:
             cells += (offset - end, 0, end, 0)

@@ -81,19 +81,21 @@ bool is_clean(Floats probe) {
 }
 
 // A null part is the unpacked one. Returns whether its source is finite.
-template <class Total, class Part>
+template <class Source, class Total, class Part>
 bool accumulate(const SumSegment segment, Total* total, const Part* const* parts, int count,
                 float multiplier, bool overwrite, Chunk chunk) {
-  const Part* source = (const Part*)segment.source;
+  const Source* source = (const Source*)segment.source;
   total += segment.offset;
   Floats probe = {};
   for_each_vector<1>(chunk, [&](int64_t at, int lanes) INLINE_LAMBDA {
     auto value_of = [&](const Part* part) INLINE_LAMBDA {
-      if (!part && !source) return Floats{};
-      const Part* from = part ? part + segment.offset + at : source + at;
-      prefetch(from);
-      Floats x = load(from, lanes);
-      if (part) return x;
+      if (part) {
+        prefetch(part + segment.offset + at);
+        return load(part + segment.offset + at, lanes);
+      }
+      if (!source) return Floats{};
+      prefetch(source + at);
+      Floats x = load(source + at, lanes);
       probe += x * 0;
       return rounded(x * multiplier, Part{});
     };
@@ -195,14 +197,17 @@ void zerocore_adam(const AdamSegment* segments, int64_t count, int threads, int 
 // This and the next return a probe: 0, or NaN if a source has an Inf or a NaN.
 float zerocore_accumulate(const SumSegment* segments, int64_t count, int threads, int total_dtype,
                           void* total, int part_dtype, void** parts, int part_count,
-                          float multiplier, bool overwrite) {
+                          int source_dtype, float multiplier, bool overwrite) {
   std::atomic<float> probe = 0;
   for_each_chunk(segments, count, threads, [&](Chunk chunk) {
     with_type(total_dtype, [&](auto sum) {
       with_type(part_dtype, [&](auto part) {
-        if (!accumulate(segments[chunk.segment], (decltype(sum)*)total, (decltype(part)**)parts,
-                        part_count, multiplier, overwrite, chunk))
-          probe = NAN;
+        with_type(source_dtype, [&](auto from) {
+          if (!accumulate<decltype(from)>(segments[chunk.segment], (decltype(sum)*)total,
+                                          (decltype(part)**)parts, part_count, multiplier,
+                                          overwrite, chunk))
+            probe = NAN;
+        });
       });
     });
   });

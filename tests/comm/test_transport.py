@@ -90,6 +90,52 @@ def test_cpu_ranks_get_the_same_bits_by_either_transport(ranks, stage, bf16):
     ranks(3).run(check)
 
 
+class Packed(nn.Linear):
+    """Frozen bytes in a 16-bit float, as QLoRA keeps its weights. Many of them spell NaN."""
+
+    def __init__(self, dtype):
+        super().__init__(8, 8)
+        codes = torch.arange(-(2**15), 2**15, 3).short()
+        self.packed = nn.Parameter(codes.view(dtype), requires_grad=False)
+
+    def forward(self, x):
+        self.seen = self.packed.view(torch.int16).clone()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("same_host", TRANSPORTS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_gather_keeps_every_bit(ranks, dtype, same_host):
+    def check():
+        model, config = Packed(dtype), config_for(3, same_host_transport=same_host)
+        expected = model.packed.view(torch.int16).clone()
+        with engine_for(model, config) as engine:
+            train_engine(engine, plain_loss, 1)
+        assert torch.equal(model.seen.cpu(), expected)
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", STAGES[1:])
+def test_a_script_may_reuse_a_gradients_memory_after_backward(ranks, stage):
+    def check():
+        config = config_for(stage, 2, {"overlap_comm": True}, same_host_transport=False)
+        model, kept = seeded(Net), []
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda each: kept.append(each.grad))
+
+        def backward(engine, loss):
+            engine.backward(loss)
+            while kept:
+                kept.pop().fill_(7)
+
+        with engine_for(model, config, adamw) as engine:
+            actual = train_engine(engine, plain_loss, 3, backward), full_weights(model)
+        torch.testing.assert_close(actual, train(config), rtol=0, atol=0)
+
+    ranks(2).run(check)
+
+
 def late(collective):
     """Its output appears when it is waited for, and its input must last till then."""
 

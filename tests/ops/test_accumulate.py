@@ -59,7 +59,7 @@ def test_an_unpacked_part_counts_as_the_buffer_it_stands_for(
 ):
     length, offsets, shapes = 140_000, [3, 40, 1071, 1071], [(5, 7), (1031,), (0,), (2, 66_001)]
     wide = torch.float64 if wire_dtype == torch.float64 else torch.float32
-    for source_dtype in (wire_dtype, torch.float32):
+    for source_dtype in {wire_dtype, *DTYPES[:3]}:
         sources = [random(math.prod(shape), source_dtype).view(shape) for shape in shapes]
         buffer = random(length, wire_dtype).zero_()
         for offset, source in zip(offsets, sources, strict=True):

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from zerocore.errors import UsageError
-from zerocore.op_builder import AdamSegment, AdamSettings, ScaleBuilder, ops_for
+from zerocore.op_builder import (
+    AdamSegment,
+    AdamSettings,
+    ScaleBuilder,
+    Unpacked,
+    ops_for,
+    reference,
+)
 
 HOST = torch.device("cpu")
 ADAMW = AdamSettings(lr=0.01, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.1, decoupled=True)
@@ -32,6 +39,15 @@ def step_with_every_op(ops, threads, cuts=1):
     ops.scale([piece[1] for piece in pieces], 0.3)
     ops.adam([AdamSegment(*piece, 2) for piece in pieces], ADAMW, 0.7)
     return ops.sum_squares(list(state)).item(), state.numpy().tobytes(), weight.tolist()
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.half, torch.float32)])
+def test_the_kernel_adds_gradients_whose_wire_dtype_differs(ops, monkeypatch, dtypes):
+    monkeypatch.delattr(reference, "accumulate")  # It is many times slower.
+    source, other = (torch.ones(40, dtype=dtype) for dtype in dtypes)
+    total = torch.empty(40)
+    ops.accumulate(total, [other, Unpacked([0], [source], 0.5, other.dtype)], True)
+    assert total.tolist() == [1.5] * 40
 
 
 def test_same_bits_for_any_number_of_threads_or_segments(ops):

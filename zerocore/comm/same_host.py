@@ -113,8 +113,10 @@ class SameHostGroup(HostGroup):
     ) -> Transfer:
         for rank, part in zip(self.ranks, whole.view(self.size, shard.numel()), strict=True):
             if part.data_ptr() != shard.data_ptr():
-                theirs = view(self._arenas[rank].memory, locations[rank], len(part), part.dtype)
-                ops_for(self.device).accumulate(part, [theirs], True)  # Faster than `copy_`.
+                # Faster than `copy_`. As fp32 it keeps every bit, even of packed bytes and NaNs.
+                words = part.view(torch.float32)
+                theirs = view(self._arenas[rank].memory, locations[rank], len(words), words.dtype)
+                ops_for(self.device).accumulate(words, [theirs], True)
         return Transfer([whole])
 
     def map_shards(self, shard: torch.Tensor, locations: Mapping[int, Any]) -> torch.Tensor | None:

@@ -30,6 +30,11 @@ class Reduction(NamedTuple):
     unsent: Part | None  # This rank's own part of the sum, unless the transfer has that too.
     position: int  # Of that part, among the ranks'.
 
+    @property
+    def borrows_gradients(self) -> bool:
+        """Whether it has yet to read tensors that the script may also hold, and reuse."""
+        return isinstance(self.unsent, Unpacked)
+
     def finish(self) -> Bucket:
         """Add the result to the owner's shard."""
         parts: list[Part] = [*self.transfer.finish()]

@@ -98,7 +98,9 @@ class Reducer:
         return [self._coordinator] if self.is_reducing else []
 
     def after_backward(self) -> None:
-        """Show the gradients at stage 0, now that every rank has sent its own."""
+        """Let go of `.grad`'s memory, and show the gradients at stage 0. All ranks have sent."""
+        if any(reduction.borrows_gradients for reduction in self._in_flight):
+            self._advance(0, MOST_LANDING_BUCKETS)
         if self.exposure is not None and self.is_reducing:
             self.drain()
             self.exposure.show()

@@ -43,7 +43,7 @@ void for_each_chunk(const Segment* segments, int64_t count, int threads, Work wo
 
 // One core reaches its memory bandwidth only with many loads in flight, and the hardware's own
 // prefetcher stops at every page. Past the end of a tensor this is harmless.
-INLINE void prefetch(const void* at) { __builtin_prefetch((const char*)at + 1024); }
+INLINE void prefetch(const void* at) { __builtin_prefetch((const char*)at + 2048); }
 
 // Calls `work(offset, lanes)` for each vector of the chunk, going through `kStreams` parts of it
 // side by side. A kernel with a single tensor needs several to keep enough loads in flight.

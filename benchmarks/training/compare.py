@@ -94,7 +94,8 @@ def main() -> None:
     print(f"{workload}\n{workload.parameters():,} parameters on {device}", flush=True)
     tables: list[dict[str, Result]] = []
     for heat in heats(arguments.only, arguments.stages):
-        tables.append(measure_in_turns(heat, workload))
+        results = measure_in_turns([(contender, workload) for contender in heat.values()])
+        tables.append(dict(zip(heat, results, strict=True)))
         print()
         print_table(tables[-1], workload)
     if arguments.json:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -34,21 +34,17 @@ class Result:
     steps: tuple[float, ...] = ()  # The seconds of each timed one.
 
 
-def measure(contender: Contender, workload: Workload) -> Result:
-    return measure_in_turns({"": contender}, workload)[""]
-
-
-def measure_in_turns(contenders: Mapping[str, Contender], workload: Workload) -> dict[str, Result]:
-    """The contenders take one step each, over and over, so a slow spell slows them all alike."""
+def measure_in_turns(runs: Sequence[tuple[Contender, Workload]]) -> list[Result]:
+    """The runs take one step each, over and over, so a slow spell slows them all alike."""
     with ExitStack() as stack:
-        jobs = {}
-        for name, contender in contenders.items():
-            jobs[name] = stack.enter_context(closing(Job(contender, workload)))
-            jobs[name].warm_up()
-        for _ in range(workload.steps):
-            for job in jobs.values():
+        jobs = []
+        for contender, workload in runs:
+            jobs.append(stack.enter_context(closing(Job(contender, workload))))
+            jobs[-1].warm_up()
+        for _ in range(max(workload.steps for _, workload in runs)):
+            for job in jobs:
                 job.time_a_step()
-        return {name: job.result() for name, job in jobs.items()}
+        return [job.result() for job in jobs]
 
 
 class Job:

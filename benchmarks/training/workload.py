@@ -24,7 +24,7 @@ class Workload:
     bf16: bool = False
     ranks: int = 2
     warm_up: int = 2
-    steps: int = 9  # Timed.
+    steps: int = 31  # Timed.
 
     @property
     def rows(self) -> int:

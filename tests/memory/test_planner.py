@@ -38,6 +38,17 @@ class Wide(nn.Module):
         return (x @ self.embedding.weight.T).float().square().mean()
 
 
+class LargeHead(Wide):
+    """Its first bucket in backward is much larger than the next."""
+
+    def __init__(self):
+        super().__init__(depth=2)
+        self.head = nn.Linear(64, 3000, bias=False)
+
+    def forward(self, input_ids):
+        return self.head(self.blocks[1](self.blocks[0](self.embedding(input_ids)))).square().mean()
+
+
 def wide_plan(config=None, tokens=64, **options):
     return plan(Wide, {"input_ids": tokens}, config, **{"device": "cpu", **options})
 
@@ -84,6 +95,12 @@ def test_prediction_where_gradients_are_large_enough_to_pack_at_once(ranks, stag
         "stage3_param_persistence_threshold": 1000,
     }
     assert_close(compare(ranks(2), partial(Wide, 128), {"input_ids": (8,)}, config), 0.05)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_prediction_when_a_large_bucket_is_offloaded_behind_a_small_one(ranks, stage):
+    config = with_small_buckets(config_for(2, stage, 1, False))
+    assert_close(compare(ranks(2), LargeHead, {"input_ids": (2,)}, config), 0.01)
 
 
 @pytest.mark.parametrize(("stage", "accumulate"), [(1, 3), (2, 1), (3, 1)])

@@ -186,6 +186,7 @@ class _Reductions:
         self._summed_bytes = 0
         self._filled: set[int] = set()
         self._in_flight = 0
+        self._sum_to_come = 0  # What finishing the reduction in flight will allocate.
         self._landing: deque[int] = deque(maxlen=MOST_LANDING_BUCKETS + 1)
 
     def now(self, gradients: int = 0, buffers: int = 0) -> tuple[int, int, int]:
@@ -218,6 +219,7 @@ class _Reductions:
     def dispatch_rest(self) -> None:
         for index in sorted(self._waiting, reverse=True):
             self._dispatch(index)
+        self._reach(buffers=self._sum_to_come)
 
     def _dispatch(self, index: int, last_gradient: int = 0) -> None:
         bucket, config = self._buckets[index], self._config
@@ -252,8 +254,12 @@ class _Reductions:
             fits = summed or wire_width == gradient_width(bucket, config)
             self._landing.append(0 if fits and index not in self._filled else owned)
             self._filled.add(index)
-        self._reach(-last_gradient, transfer + summed)
-        self._in_flight = transfer if uses_backend and config.zero_optimization.overlap_comm else 0
+        if uses_backend and config.zero_optimization.overlap_comm:
+            self._reach(-last_gradient, transfer + self._sum_to_come)
+            self._in_flight, self._sum_to_come = transfer, summed
+        else:
+            self._reach(-last_gradient, transfer + max(summed, self._sum_to_come))
+            self._in_flight = self._sum_to_come = 0
 
     def _sent_numel(self, index: int) -> int:
         return self._buckets[index].numel - len(self._unsent[index])

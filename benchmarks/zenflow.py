@@ -84,7 +84,9 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
 
     def readings() -> dict[str, float]:
         if name == OVERLAPPED:
-            seconds["waiting"] = engine.shard_optimizer.worker.waited_seconds
+            worker = engine.shard_optimizer.worker
+            worker.add_up(lambda: None).result()  # The last step's gradient may not have left yet.
+            seconds["waiting"] = worker.waited_seconds
         moved = (copies.bytes_to_host + copies.bytes_to_device) / model_bytes
         return {**seconds} if name == DEEPSPEED else {**seconds, "transfers": moved}
 

@@ -23,5 +23,5 @@ setup(
     },
     extras_require={"tensorboard": ["tensorboard"], "wandb": ["wandb"]},
     install_requires=(ROOT / "requirements/runtime.txt").read_text().splitlines(),
-    entry_points={"console_scripts": ["zerocore = zerocore.launcher.cli:main"]},
+    entry_points={"console_scripts": ["zerocore = zerocore.cli.main:main"]},
 )

@@ -23,7 +23,7 @@ import zerocore
 from zerocore.comm.world import select_device
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "zerocore.startup", "pytest", __name__])
+_context.set_forkserver_preload(["torch._dynamo", "zerocore.engine.initialize", "pytest", __name__])
 
 
 class RankFailure(AssertionError):

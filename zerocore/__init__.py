@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 
 # Names are loaded on first use, so that the launcher starts without importing torch.
 _HOMES = {
-    "Engine": "zerocore.engine",
-    "add_config_arguments": "zerocore.startup",
+    "Engine": "zerocore.engine.engine",
+    "add_config_arguments": "zerocore.engine.initialize",
     "get_accelerator": "zerocore.accelerator",
     "init_distributed": "zerocore.comm.world",
-    "initialize": "zerocore.startup",
+    "initialize": "zerocore.engine.initialize",
     "mark_local": "zerocore.zero.placement",
 }
 
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from zerocore import checkpointing, comm, errors, memory, utils, zero
     from zerocore.accelerator import get_accelerator
     from zerocore.comm.world import init_distributed
-    from zerocore.engine import Engine
-    from zerocore.startup import add_config_arguments, initialize
+    from zerocore.engine.engine import Engine
+    from zerocore.engine.initialize import add_config_arguments, initialize
     from zerocore.zero.placement import mark_local
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from zerocore.launcher.cli import main
+from zerocore.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -8,11 +8,11 @@ from typing import Literal, get_args
 import torch
 
 from zerocore.accelerator import Event, get_accelerator
+from zerocore.torch_internals import is_profiling
 
 Phase = Literal["forward", "backward", "communication", "optimizer"]
 
 _UNOBSERVED = nullcontext()
-_is_profiling = torch._C._autograd._profiler_enabled
 
 
 class Clock:
@@ -63,11 +63,11 @@ clock = Clock()
 
 def phase(name: Phase) -> AbstractContextManager[None]:
     """A block that belongs to this phase. Communication nests in the others, and in itself."""
-    return _observed(name) if clock.users or _is_profiling() else _UNOBSERVED
+    return _observed(name) if clock.users or is_profiling() else _UNOBSERVED
 
 
 @contextmanager
 def _observed(name: Phase) -> Iterator[None]:
-    label = torch.profiler.record_function(f"zerocore.{name}") if _is_profiling() else _UNOBSERVED
+    label = torch.profiler.record_function(f"zerocore.{name}") if is_profiling() else _UNOBSERVED
     with label, clock.timing(name) if clock.users else _UNOBSERVED:
         yield

@@ -111,7 +111,7 @@ def deepspeed(workload: Workload, stage: int, small_buckets: bool) -> Step:
 
 def all_contenders() -> dict[str, Contender]:
     """By name. DeepSpeed is among them if it is installed."""
-    partial, engine = functools.partial, "zerocore.startup"
+    partial, engine = functools.partial, "zerocore.engine.initialize"
     launched = HOST_ALLOCATOR if zerocore.get_accelerator().name == "cpu" else {}
     found = {"floor": Contender(floor, environment=launched)}
     for stage in STAGES:

@@ -17,8 +17,8 @@ from tests.checkpoint.runs import (
 )
 from tests.parity import adamw, config_for, engine_for, full_weights
 from zerocore.checkpoint import export
+from zerocore.cli.main import main
 from zerocore.errors import CheckpointError
-from zerocore.launcher.cli import main
 
 
 @pytest.fixture

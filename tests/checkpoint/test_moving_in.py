@@ -11,8 +11,8 @@ import zerocore
 from tests.checkpoint.runs import assert_same
 from tests.checkpoint.write_with_deepspeed import CASES, DATA, SAVED_AFTER, STEPS, start, train
 from zerocore.checkpoint.export import get_fp32_state_dict_from_zero_checkpoint
+from zerocore.cli.main import main
 from zerocore.errors import CheckpointError
-from zerocore.launcher.cli import main
 
 MODEL_FILE = "global_step3/mp_rank_00_model_states.pt"
 

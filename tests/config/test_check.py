@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from zerocore.launcher.check import main
+from zerocore.cli.check import main
 
 
 @pytest.fixture

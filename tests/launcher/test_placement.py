@@ -8,8 +8,8 @@ import pytest
 
 from zerocore.accelerator import choice
 from zerocore.accelerator.cuda import CudaAccelerator
+from zerocore.cli.main import SUBCOMMANDS
 from zerocore.errors import ConfigError, UnsupportedError
-from zerocore.launcher.cli import SUBCOMMANDS
 from zerocore.launcher.exports import collect_exports
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine

@@ -8,7 +8,7 @@ import torch
 from tests.parity import STAGES, Block, Net, check_parity, config_for, seeded
 from zerocore import checkpointing
 from zerocore.errors import UsageError
-from zerocore.memory import replay
+from zerocore.recompute import replay
 
 KINDS = [checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint]
 

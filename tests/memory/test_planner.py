@@ -11,8 +11,8 @@ from torch import nn
 
 from benchmarks.memory import PLACEMENTS, ConvNet, compare, config_for, gpt, measure
 from tests.parity import gpu_collectives
+from zerocore.cli.main import main as run_command
 from zerocore.errors import UsageError
-from zerocore.launcher.cli import main as run_command
 from zerocore.memory import plan
 from zerocore.memory.buffers import play_window
 from zerocore.zero.layout import PAGE

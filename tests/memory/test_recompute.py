@@ -25,8 +25,8 @@ from tests.parity import (
 from tests.ranks import logged
 from zerocore.config import load_config
 from zerocore.errors import UsageError
-from zerocore.memory import replay
-from zerocore.memory.recompute import Recomputation
+from zerocore.recompute import replay
+from zerocore.recompute.blocks import Recomputation
 
 
 def recompute(model, **section):

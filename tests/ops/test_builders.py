@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from zerocore.accelerator import BuildTarget, get_accelerator
-from zerocore.launcher import report
+from zerocore.cli import report
 from zerocore.log import warn_once
 from zerocore.op_builder import CPUAdamBuilder, ScaleBuilder, builders, host_library, ops_for
 from zerocore.op_builder.host_ops import HostOps

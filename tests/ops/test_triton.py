@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from zerocore.launcher import report
+from zerocore.cli import report
 from zerocore.op_builder import AdamSegment, AdamSettings
 
 triton = pytest.importorskip("triton")

@@ -21,7 +21,7 @@ NOT_FOR_TENSORS = {
     "checkpoint/engine_methods.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "phases.py": "self._marks",  # Timings.
-    "watch/monitors.py": "self._run.finish",  # Weights & Biases.
+    "engine/report/monitors.py": "self._run.finish",  # Weights & Biases.
 }
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from zerocore.accelerator import get_accelerator
-from zerocore.checkpointing import get_cuda_rng_tracker
 from zerocore.config import Config
 from zerocore.data import DataLoader
 from zerocore.optim.interface import ShardOptimizer, group_settings
+from zerocore.recompute.functions import get_cuda_rng_tracker
 from zerocore.step.loss_scale import LossScaler
 from zerocore.step.skips import SkipWatch
 from zerocore.zero.accumulation import Accumulation

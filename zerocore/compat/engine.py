@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerocore import startup
+import zerocore
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.released import ZeroParamStatus
 
@@ -47,9 +47,9 @@ class _StatusOfSavedWeight:
         raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")
 
 
-@functools.wraps(startup.initialize)
+@functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    engine, optimizer, *rest = startup.initialize(*args, **kwargs)
+    engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
     if optimizer is not None and engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
         torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from zerocore.errors import ConfigError
 from zerocore.log import logger
+from zerocore.torch_internals import tree_map_only
 from zerocore.zero.blocks import mark_as_block
 
 

@@ -30,7 +30,7 @@ MIRRORS = {
     "deepspeed.zero.partition_parameters": "zerocore.zero",
 }
 
-_ENGINE = _from("engine", DeepSpeedEngine="Engine")
+_ENGINE = _from("engine.engine", DeepSpeedEngine="Engine")
 _LOGGING = _from("log", "logger") | _from("compat.helpers", "log_dist")
 _FUSED_ADAM = _from("optim.adam", "FusedAdam")
 _CPU_ADAM = _from("compat.optimizers", "DeepSpeedCPUAdam")
@@ -45,7 +45,7 @@ NAMES = {
         **_PIPELINE_ENGINE,
         **_from("accelerator", "get_accelerator"),
         **_from("comm.world", "init_distributed"),
-        **_from("startup", "add_config_arguments"),
+        **_from("engine.initialize", "add_config_arguments"),
         **_from("compat.engine", "initialize"),
         **_from("compat.refused", "InferenceEngine", "PipelineModule"),
         **_from("compat.refused", init_inference="InferenceEngine", tp_model_init="TensorParallel"),
@@ -53,7 +53,7 @@ NAMES = {
     "deepspeed.checkpoint.utils": _from("compat.helpers", "clone_tensors_for_torch_save"),
     "deepspeed.launcher.runner": {
         **_from("launcher.exports", DEEPSPEED_ENVIRONMENT_NAME="ENVIRONMENT_FILE"),
-        **_from("launcher.cli", "main"),
+        **_from("cli.main", "main"),
     },
     "deepspeed.moe.layer": _from("compat.refused", "MoE"),
     "deepspeed.moe.utils": _from(

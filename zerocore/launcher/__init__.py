@@ -1,1 +1,1 @@
-"""The `zerocore` command."""
+"""Starting and supervising ranks."""

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+
+from zerocore.torch_internals import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
 _HOST = torch.device("cpu")
 

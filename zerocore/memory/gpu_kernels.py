@@ -10,11 +10,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from zerocore.torch_internals import scoped_library
+
 
 @contextmanager
 def gpu_kernels() -> Iterator[None]:
     """A block in which CPU tensors, which must be fake, take those kernels."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with scoped_library("aten", "IMPL") as library:
         library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
         library.impl("dropout", _fused_dropout, "AutogradCPU")
         yield

@@ -11,7 +11,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown, show_size, show_table
-from zerocore.memory.replay import host_storages
+from zerocore.recompute.replay import host_storages
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.released import as_plain_tensors
 from zerocore.zero.sharded_weights import ShardedWeights

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from zerocore.accelerator import get_accelerator
 from zerocore.config import (
@@ -27,6 +26,7 @@ from zerocore.memory.models import InputSource, ModelSource, load_model, read_in
 from zerocore.memory.remedies import Limits, checked, find_remedies, largest_micro_batch
 from zerocore.memory.report import Plan
 from zerocore.memory.tracing import Loss, Trace
+from zerocore.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 from zerocore.zero.released import full_shape
 
 _GPU_RESERVE = 0.1  # The share of a GPU that is left for what a plan cannot see.

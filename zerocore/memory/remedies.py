@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zerocore.config import BatchSizes, Config
 from zerocore.config.loading import review_config
 from zerocore.memory.job import Job, Peak
-from zerocore.memory.recompute import candidate_blocks
+from zerocore.recompute.blocks import candidate_blocks
 
 _LARGEST_MICRO_BATCH = 2**24
 _MOST_REMEDIES = 4

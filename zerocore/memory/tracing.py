@@ -19,18 +19,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.memory.fake_ops import FakeOps
 from zerocore.memory.gpu_kernels import gpu_kernels
 from zerocore.memory.models import Input, copy_as_fake
-from zerocore.memory.recompute import Recomputation
-from zerocore.memory.replay import host_storages
+from zerocore.recompute.blocks import Recomputation
+from zerocore.recompute.replay import host_storages
 from zerocore.step.loss_scale import autocast_dtype
+from zerocore.torch_internals import (
+    FAKE_TENSOR_LOGGER,
+    FakeTensorMode,
+    TorchDispatchMode,
+    tree_leaves,
+)
 from zerocore.zero.plan import weight_dtype
 
 Loss = Callable[[Any], torch.Tensor]
@@ -220,7 +223,7 @@ def _find_loss(output: Any) -> tuple[torch.Tensor, bool]:
 @contextmanager
 def _quiet_failures() -> Iterator[None]:
     """torch logs a traceback for an op that fails, and the plan already gives the reason."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log = logging.getLogger(FAKE_TENSOR_LOGGER)
     was_disabled, log.disabled = log.disabled, True
     try:
         yield

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from zerocore.errors import UsageError
+from zerocore.torch_internals import tree_leaves
 
 #: A block in which released parameters act as the plain, empty tensors that they are.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass

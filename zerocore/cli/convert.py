@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from zerocore.launcher.export import file_progress
+from zerocore.cli.export import file_progress
 
 
 def main(argv: list[str]) -> int:

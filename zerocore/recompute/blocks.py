@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from zerocore.config import Config
 from zerocore.config.sections import ActivationCheckpointingConfig
 from zerocore.log import is_first_rank, logger
-from zerocore.memory.replay import Replayer
+from zerocore.recompute.replay import Replayer
 from zerocore.zero.blocks import find_blocks
 
 # How Hugging Face, torch's CheckpointWrapper, Swin and OpenMMLab mark a block that they checkpoint.

@@ -8,11 +8,11 @@ from torch import nn
 from zerocore.comm.world import init_distributed
 from zerocore.config import load_config, read_config
 from zerocore.data import DataLoader
-from zerocore.engine import Engine
+from zerocore.engine.engine import Engine
+from zerocore.engine.report.summary import describe
 from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.log import logger
 from zerocore.optim.interface import EngineOptimizer
-from zerocore.summary import describe
 from zerocore.zero.construction import end_construction
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from zerocore.accelerator import get_accelerator
+from zerocore.engine.report.monitors import Monitor, open_monitors
+from zerocore.engine.report.progress import Pace, Report
 from zerocore.errors import ConfigError
 from zerocore.log import logger
 from zerocore.phases import clock
-from zerocore.watch.monitors import Monitor, open_monitors
-from zerocore.watch.report import Pace, Report
 
 
 class Watch:

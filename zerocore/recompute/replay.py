@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerocore.errors import UsageError
+from zerocore.torch_internals import tree_map
 
 #: The storages that `cpu_checkpointing` has filled and backward still needs.
 host_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()

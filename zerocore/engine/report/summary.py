@@ -1,7 +1,7 @@
 """The few lines that say, at the start, what is in effect."""
 
 from zerocore import __version__
-from zerocore.engine import Engine
+from zerocore.engine.engine import Engine
 from zerocore.optim.adapter import TorchAdapter
 from zerocore.zero.offload import host_bytes
 

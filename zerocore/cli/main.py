@@ -4,6 +4,8 @@ import importlib
 import sys
 
 from zerocore.errors import ZerocoreError
+from zerocore.launcher.launch import launch
+from zerocore.launcher.options import parse_options
 from zerocore.log import logger
 
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported when it is used.
@@ -21,11 +23,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv and argv[0] in SUBCOMMANDS:
-            return importlib.import_module(f"zerocore.launcher.{argv[0]}").main(argv[1:])
-        # Imported here so that subcommands also work where there is no `fork`.
-        from zerocore.launcher.launch import launch
-        from zerocore.launcher.options import parse_options
-
+            return importlib.import_module(f"zerocore.cli.{argv[0]}").main(argv[1:])
         return launch(parse_options(argv, SUBCOMMANDS))
     except ZerocoreError as error:
         logger.error("%s", error)

@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from zerocore.accelerator import get_accelerator
 from zerocore.checkpoint.engine_methods import CheckpointMethods
 from zerocore.config import Config, resolve_batch_sizes
 from zerocore.data import DataLoader
-from zerocore.engine_compile import CompileMethods
-from zerocore.engine_settings import EngineSettings
+from zerocore.engine.compile import CompileMethods
+from zerocore.engine.deepspeed_api import EngineSettings
+from zerocore.engine.report.reporter import Watch
 from zerocore.errors import UsageError
 from zerocore.memory import live
-from zerocore.memory.recompute import Recomputation
 from zerocore.optim import building
 from zerocore.optim.interface import EngineOptimizer, ShardOptimizer
 from zerocore.phases import Phase, phase
+from zerocore.recompute.blocks import Recomputation
 from zerocore.step.loss_scale import LossScaler, autocast_dtype
 from zerocore.step.norm import global_norm
 from zerocore.step.overflow import Precision, Verdict, overflow_policy
 from zerocore.step.skips import SkipWatch
-from zerocore.watch import Watch
+from zerocore.torch_internals import tree_map_only
 from zerocore.zero import parking
 from zerocore.zero.accumulation import Accumulation
 from zerocore.zero.backward import backward_pass

@@ -1,0 +1,1 @@
+"""The `zerocore` command, and its subcommands."""

@@ -1,0 +1,1 @@
+"""Reporting on a run: the start-up summary, the progress line, timings and monitors."""

@@ -1,0 +1,1 @@
+"""Activation checkpointing: from the config, and for models that call it themselves."""

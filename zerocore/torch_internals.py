@@ -1,0 +1,76 @@
+"""Every private name of torch's that zerocore imports, so that a new torch breaks one file."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    in_kernel_invocation_manager,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "in_kernel_invocation_manager",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
+
+#: A block in which tensor subclasses intercept nothing.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+#: Sets `.data` without going through a subclass's property.
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+weight_norm = torch._weight_norm
+is_profiling = torch._C._autograd._profiler_enabled
+
+#: The backward that is running on this thread, or -1.
+current_graph_task = torch._C._current_graph_task_id
+current_autograd_node = torch._C._current_autograd_node
+
+# torch 2.13 renamed both.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def after_graph_task(callback: Callable[[], None]) -> None:
+    """Have autograd call this when the running backward has no node left."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks in force, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares its storage."""
+    # One use is the tensor's, and one is that of the storage object made here.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def move_to_private_copy(storage: torch.UntypedStorage) -> None:
+    """Point a storage, and so all its tensors, at a copy of its bytes. torch 2.11 cannot."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+
+
+def scoped_library(namespace: str, kind: str) -> Any:
+    """A `torch.library.Library` whose registrations end with its `with` block."""
+    return torch.library._scoped_library(namespace, kind)

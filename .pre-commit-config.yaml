@@ -24,6 +24,12 @@ repos:
         language: system
         types: [python]
         pass_filenames: false
+      - id: torch-internals
+        name: only torch_internals.py imports torch's private names
+        entry: 'torch\._C\b|(from|import) torch[\w.]*\._'
+        language: pygrep
+        files: ^zerocore/.*\.py$
+        exclude: ^zerocore/torch_internals.py
       - id: device-names
         name: only accelerator/ knows CUDA
         entry: 'torch\.cuda|from torch import .*\bcuda\b|\.is_cuda\b|\.cuda\(|[=!]= *["'']cuda|["'']cuda["''] *([=!]=|in )'

@@ -74,8 +74,8 @@ def trained_engine(width: int, bf16: bool) -> zerocore.Engine:
 def write_raw(engine: zerocore.Engine, path: Path) -> None:
     """This rank's masters and moments, with no format, checksum or agreement."""
     with open(path, "wb") as file:
-        for piece in engine.sharded.pieces():
-            for flat in (piece.master, piece.state["exp_avg"], piece.state["exp_avg_sq"]):
+        for fragment in engine.train_state.model.fragments():
+            for flat in (fragment.master, fragment.state["exp_avg"], fragment.state["exp_avg_sq"]):
                 file.write(flat.cpu().numpy().data)
         file.flush()
         os.fsync(file.fileno())

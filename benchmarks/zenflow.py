@@ -12,15 +12,17 @@ import importlib.metadata
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
 import zerocore
 from zerocore.accelerator import get_accelerator
-from zerocore.zero.host_copies import host_copies
+from zerocore.zero.host_copies import HostCopies
 
 WINDOW = 4
 ZENFLOW = {"topk_ratio": 0.1, "update_interval": WINDOW, "overlap_step": True}
@@ -61,18 +63,38 @@ def build(name: str, options: argparse.Namespace) -> tuple[Any, int]:
     return engine, sum(parameter.nbytes for parameter in model.parameters())
 
 
+@contextmanager
+def counted_copies() -> Iterator[Counter[str]]:
+    """The bytes that cross between device and host in this block, by direction."""
+    copied: Counter[str] = Counter()
+
+    def counting(direction: str) -> Callable[..., Any]:
+        copy = getattr(HostCopies, direction)
+
+        def run(copies: HostCopies, target: torch.Tensor, source: torch.Tensor) -> Any:
+            copied[direction] += target.nbytes
+            return copy(copies, target, source)
+
+        return run
+
+    directions = {direction: counting(direction) for direction in ("to_host", "to_device")}
+    with mock.patch.multiple(HostCopies, **directions):
+        yield copied
+
+
 def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
     """Means over whole windows, once the selection is past and a result is always pending."""
-    (engine, model_bytes), copies = build(name, options), host_copies()
+    engine, model_bytes = build(name, options)
     dtype = torch.bfloat16 if options.bf16 else torch.float32
     inputs, targets = torch.randn(2, options.tokens, options.width, dtype=dtype).to(engine.device)
     seconds: Counter[str] = Counter()
 
     def timed(key: str, work: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> None:
+        def run(*arguments: Any) -> Any:
             started = time.perf_counter()
-            work(*arguments)
+            result = work(*arguments)
             seconds[key] += time.perf_counter() - started
+            return result
 
         return run
 
@@ -83,19 +105,22 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
         get_accelerator().synchronize()
 
     def readings() -> dict[str, float]:
-        if name == OVERLAPPED:
-            worker = engine.shard_optimizer.worker
-            worker.add_up(lambda: None).result()  # The last step's gradient may not have left yet.
-            seconds["waiting"] = worker.waited_seconds
-        moved = (copies.bytes_to_host + copies.bytes_to_device) / model_bytes
+        if name == OVERLAPPED:  # The last step's gradient may not have left yet.
+            optimizer.worker.add_up(lambda: None).result()
+        moved = copied.total() / model_bytes
         return {**seconds} if name == DEEPSPEED else {**seconds, "transfers": moved}
 
-    if name == SYNCHRONOUS:  # It waits for as long as the host's Adam takes, copies aside.
-        engine.shard_optimizer._step = timed("waiting", engine.shard_optimizer._step)
-    timed("step", train)(2 * WINDOW)
-    before, steps = readings(), options.windows * WINDOW
-    timed("step", train)(steps)
-    means = {key: (value - before[key]) / steps for key, value in readings().items()}
+    optimizer = None if name == DEEPSPEED else engine.train_state.optimizer
+    if name == OVERLAPPED:
+        optimizer.worker.wait = timed("waiting", optimizer.worker.wait)
+    elif name == SYNCHRONOUS:  # It waits for as long as the host's Adam takes, copies aside.
+        optimizer._step = timed("waiting", optimizer._step)
+    with counted_copies() as copied:
+        timed("step", train)(2 * WINDOW)
+        before, steps = readings(), options.windows * WINDOW
+        timed("step", train)(steps)
+        after = readings()
+    means = {key: (value - before[key]) / steps for key, value in after.items()}
     engine.destroy()
     return means
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import zerocore
-from zerocore.comm import fabric
-from zerocore.comm.group import Group
+from zerocore.comm import communicators
+from zerocore.comm.collectives import Collectives
 from zerocore.utils import safe_get_full_fp32_param
 
 STAGES = (0, 1, 2, 3)
@@ -103,7 +103,7 @@ def engine_for(model, config, make_optimizer=sgd, **arguments):
 
 def gpu_collectives():
     """A block in which CPU ranks without the same-host transport call what GPU ranks would."""
-    return mock.patch.object(fabric, "HostGroup", Group)
+    return mock.patch.object(communicators, "GlooCollectives", Collectives)
 
 
 def _widened(parameter):
@@ -162,9 +162,9 @@ def assert_same_weights(model, reference, **tolerance):
 
 
 def assert_nothing_gathered(engine):
-    for weights in engine.sharded.weights:
-        if weights.plan.sharding.releases:
-            assert [e.name for e in weights.entries if e.parameter.numel()] == []
+    for bucket in engine.train_state.model.buckets:
+        if bucket.plan.sharding.reshards:
+            assert [info.name for info in bucket.plan.infos if info.parameter.numel()] == []
 
 
 def check_parity(

@@ -12,7 +12,7 @@ _HOMES = {
     "get_accelerator": "zerocore.accelerator",
     "init_distributed": "zerocore.comm.world",
     "initialize": "zerocore.engine.initialize",
-    "mark_local": "zerocore.zero.placement",
+    "mark_local": "zerocore.zero.local",
 }
 
 __all__ = [
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from zerocore.comm.world import init_distributed
     from zerocore.engine.engine import Engine
     from zerocore.engine.initialize import add_config_arguments, initialize
-    from zerocore.zero.placement import mark_local
+    from zerocore.zero.local import mark_local
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from benchmarks.gpu_check.findings import PASSED, Finding, Job
 from tests import parity as plain
 from tests.zenflow import running as zenflow
 from zerocore import get_accelerator
-from zerocore.comm import group
+from zerocore.comm import collectives as group
 
 POISONS = {3: math.inf, 4: math.nan}  # By step.
 
@@ -27,9 +27,11 @@ def collectives(job: Job) -> Iterator[Finding]:
         whole, own = torch.zeros_like(expected), slice(16 * rank, 16 * (rank + 1))
         whole[own] = expected[own]
         summed, part = whole.clone(), torch.empty_like(whole[own])
-        group._reduce_scatter(part, summed, async_op=True).wait()
+        group.reduce_scatter_single(part, summed, async_op=True).wait()
         dist.all_reduce(summed, async_op=True).wait()
-        group._all_gather(group.as_bytes(whole), group.as_bytes(whole[own]), async_op=True).wait()
+        group.all_gather_single(
+            group.as_bytes(whole), group.as_bytes(whole[own]), async_op=True
+        ).wait()
         assert_close((part, summed, whole), (expected[own], expected, expected), **zenflow.EXACT)
     yield Finding("collectives", PASSED, f"{dist.get_backend()} on {size} rank(s)")
 

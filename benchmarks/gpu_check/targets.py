@@ -22,7 +22,7 @@ ZENFLOW_SPEED_UP = 3
 SMALL_GPT = {"width": 64, "depth": 2, "vocabulary": 64, "context": 16, "tokens": 16}
 PLANNED_GPT = {"width": 1024, "depth": 12, "vocabulary": 8192, "context": 512, "tokens": 4096}
 BILLION_GPT = {"width": 2048, "depth": 18, "vocabulary": 32768, "context": 1024, "tokens": 4096}
-FSDP2_OF = {"zerocore 3": "FSDP2, resharded", "zerocore 2": "FSDP2, weights kept"}
+FSDP2_OF = {"zerocore 3": "FSDP2, resharded", "zerocore 2": "FSDP2, not resharded"}
 COMPARE = Path(__file__).parents[1] / "training/compare.py"
 
 

@@ -16,26 +16,28 @@ from workload import Workload
 
 import zerocore
 from zerocore.comm.channel import Channel
-from zerocore.comm.same_host import SameHostGroup
+from zerocore.comm.shared_memory.collectives import SharedMemoryCollectives
 from zerocore.op_builder.host_ops import HostOps
-from zerocore.zero import module_hooks
-from zerocore.zero.bucket import Bucket
-from zerocore.zero.reduction import Reducer
-from zerocore.zero.residency import Residency, _Saver
+from zerocore.zero.grads.reducer import Reducer
+from zerocore.zero.grads.shard import GradientShard
+from zerocore.zero.stage3 import hooks
+from zerocore.zero.stage3.policy import UnshardPolicy
+from zerocore.zero.stage3.scheduler import Scheduler, _Saver
 
 STEPS = 25
 REST = "Forward, backward and the rest"
 ROWS = {
     "Adam": [(HostOps, "adam")],
-    "Adding the ranks' parts": [(Bucket, "add_gradient")],
-    "Packing the peers' parts": [(HostOps, "pack")],
-    "Reading the peers' weights": [(SameHostGroup, "start_gather")],
+    "Reduce-scatter: adding the ranks' parts": [(GradientShard, "add")],
+    "Reduce-scatter: packing the peers' parts": [(HostOps, "pack")],
+    "All-gather: reading the peers' weights": [(SharedMemoryCollectives, "_read")],
     "The norm": [(HostOps, "sum_squares")],
     "Python for gradients": [(Reducer, "_arrive")],
     "Python for stage 3 weights": [
-        *((module_hooks, name) for name in ("_enter", "_leave")),
+        *((hooks, name) for name in ("_enter", "_leave")),
         *((_Saver, name) for name in ("pack", "unpack")),
-        *((Residency, name) for name in ("use", "done_with")),
+        (Scheduler, "use"),
+        (UnshardPolicy, "done_with"),
     ],
     "Waiting for the slower rank": [(Channel, "exchange")],
 }

@@ -43,7 +43,7 @@ def heats(only: str, stages: list[int]) -> list[dict[str, Contender]]:
 def speed_ups(name: str, results: dict[str, Result]) -> list[str]:
     """How much faster a zerocore row is than the best DeepSpeed of its stage, and than FSDP2."""
     stage = name.removeprefix("zerocore ")[0]
-    peers = f"DeepSpeed {stage}", "FSDP2, resharded" if stage == "3" else "FSDP2, weights kept"
+    peers = f"DeepSpeed {stage}", "FSDP2, resharded" if stage == "3" else "FSDP2, not resharded"
     cells = []
     for peer in peers:
         times = [each.step_seconds for other, each in results.items() if other.startswith(peer)]
@@ -60,11 +60,11 @@ def print_table(results: dict[str, Result], workload: Workload) -> None:
         "faster than DeepSpeed",
         "faster than FSDP2",
     ]
-    columns += ["bytes per parameter per rank", "coordinator", "loss"]
+    columns += ["bytes per parameter per rank", "host rounds", "loss"]
     print(f"| | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     floor, elements = results.get("floor"), workload.parameters() * workload.ranks
     for name, result in results.items():
-        coordinating = result.rounds * result.round_seconds / result.step_seconds
+        in_rounds = result.rounds * result.round_seconds / result.step_seconds
         cells = [
             name,
             f"{result.step_seconds * 1000:.0f}",
@@ -72,7 +72,7 @@ def print_table(results: dict[str, Result], workload: Workload) -> None:
             f"{result.step_seconds / floor.step_seconds:.2f}x" if floor else "",
             *speed_ups(name, results),
             f"{result.memory / elements:.1f}",
-            f"{coordinating:.1%}" if coordinating else "",
+            f"{in_rounds:.1%}" if in_rounds else "",
             "" if name == "floor" else f"{result.loss:.4f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -119,7 +119,7 @@ def all_contenders() -> dict[str, Contender]:
             build = partial(ours, stage=stage, same_host=same_host)
             found[f"zerocore {stage}{suffix}"] = Contender(build, engine, (stage,), launched)
     found["DDP"] = Contender(ddp, stages=(1,))
-    found["FSDP2, weights kept"] = Contender(partial(fsdp2, reshard=False), stages=(1, 2))
+    found["FSDP2, not resharded"] = Contender(partial(fsdp2, reshard=False), stages=(1, 2))
     found["FSDP2, resharded"] = Contender(partial(fsdp2, reshard=True), stages=(3,))
     for stage in STAGES if importlib.util.find_spec("deepspeed") else ():
         for size in ("default", "small"):

@@ -29,7 +29,7 @@ class Result:
     memory: float  # Peak bytes above the baseline, summed over ranks.
     growth: float  # Bytes gained between the first timed step and the last, summed over ranks.
     loss: float
-    rounds: float  # The coordinator's, for each step.
+    rounds: float  # Host rounds, for each step.
     round_seconds: float  # Of one round that waits for nothing else.
     steps: tuple[float, ...] = ()  # The seconds of each timed one.
 

@@ -11,7 +11,8 @@ from contenders import Contender
 from workload import Workload
 
 import zerocore
-from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.communicators import get_communicators
+from zerocore.comm.order import Order
 
 
 class Rank:
@@ -42,24 +43,22 @@ class Rank:
         return self._accelerator.max_memory_allocated()
 
     def rounds(self) -> int:
-        """How many the coordinator has played so far."""
-        coordinator = self._coordinator()
-        return coordinator.channel.rounds if coordinator and coordinator.channel else 0
+        """How many host rounds there have been so far."""
+        order = self._order()
+        return order.channel.rounds if order else 0
 
     def time_a_round(self, repeats: int = 200) -> float:
         """One that waits for nothing else."""
-        if (coordinator := self._coordinator()) is None:
+        if (order := self._order()) is None:
             return 0
-        coordinator.meet("benchmark")
+        order.barrier("benchmark")
         started = time.perf_counter()
         for _ in range(repeats):
-            coordinator.meet("benchmark")
+            order.barrier("benchmark")
         return (time.perf_counter() - started) / repeats
 
-    def _coordinator(self) -> Coordinator | None:
-        from zerocore.comm.fabric import get_fabric
-
-        return get_fabric().world if self._contender.imports.startswith("zerocore") else None
+    def _order(self) -> Order | None:
+        return get_communicators().world if self._contender.imports.startswith("zerocore") else None
 
     def _together(self) -> float:
         self._accelerator.synchronize()

@@ -102,14 +102,14 @@ def weights_of(engine):
 
 
 def state_of(engine):
-    """All that does not depend on the shape of the job, read from the live pieces."""
+    """All that does not depend on the shape of the job, read from the live fragments."""
     state = {"steps": engine.global_steps, "samples": engine.global_samples, "lr": engine.get_lr()}
-    for piece in engine.sharded.pieces():
-        own = engine.shard_optimizer.snapshot(piece)
+    for fragment in engine.train_state.model.fragments():
+        own = engine.train_state.optimizer.snapshot(fragment)
         for key, flat in {"master": own.master, **own.elements}.items():
-            state[piece.entry.name, key] = piece.assemble(flat).cpu()
-        state.update({(piece.entry.name, key): copy.deepcopy(v) for key, v in own.shared.items()})
-    trained = {piece.entry.name for piece in engine.sharded.pieces()}
+            state[fragment.info.name, key] = fragment.all_gather(flat).cpu()
+        state.update({(fragment.info.name, key): copy.deepcopy(v) for key, v in own.shared.items()})
+    trained = {fragment.info.name for fragment in engine.train_state.model.fragments()}
     frozen = {name: w.float() for name, w in weights_of(engine).items() if name not in trained}
     return state | frozen
 

@@ -81,7 +81,9 @@ def test_a_failure_at_each_file_operation(ranks, tmp_path, tag, victim):
                 assert loaded_step(engine, root, states) == (1 if number in raised else 2)
                 if number in raised:
                     train(engine, 1)
-                if not any(engine.topology.gather_everywhere("test", fired).values()):
+                if not any(
+                    engine.train_state.mesh.control("test").all_gather_object(fired).values()
+                ):
                     break
         return raised
 

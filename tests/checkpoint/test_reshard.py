@@ -88,7 +88,7 @@ def test_another_precision_and_offload(ranks, tmp_path, saving, loading):
             for name, weight in weights_of(engine).items():
                 assert_same(weight, saved.get(name, saved.get((name, "master"))).to(weight.dtype))
             assert_same(state["stem.weight", "master"], saved["stem.weight", "master"])
-            assert engine.loss_scaler.scale == (2**10 if engine.fp16_enabled() else 1)
+            assert engine.train_state.loss_scaler.scale == (2**10 if engine.fp16_enabled() else 1)
 
     ranks(3).run(load)
 

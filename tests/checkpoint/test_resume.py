@@ -30,7 +30,7 @@ from zerocore.checkpointing import get_cuda_rng_tracker
 
 def outcome(engine, micro_steps):
     losses = train(engine, micro_steps)
-    counters = engine.micro_steps, engine.skipped_steps, engine.loss_scaler.state_dict()
+    counters = engine.micro_steps, engine.skipped_steps, engine.train_state.loss_scaler.state_dict()
     return losses, state_of(engine), counters
 
 
@@ -84,7 +84,7 @@ def test_a_window_that_no_longer_fits_is_dropped_with_a_warning(ranks, tmp_path)
         save_trained(tmp_path, config_for(1, gas=3), steps=5)
         with started(config_for(1, gas=2)) as engine, logged() as messages:
             engine.load_checkpoint(tmp_path)
-            assert not engine.sharded.reducer.is_holding
+            assert not engine.train_state.model.reducer.has_local_sums
             train(engine, 1)
             assert engine.global_steps == 1
             assert engine.is_gradient_accumulation_boundary()

@@ -20,6 +20,7 @@ from tests.parity import (
     sgd,
     train_engine,
 )
+from zerocore.comm.communicators import get_communicators
 from zerocore.errors import RankLostError, RankMismatchError
 from zerocore.utils import safe_get_full_fp32_param
 
@@ -105,15 +106,14 @@ def test_a_timeout_names_the_late_rank_and_its_last_call(fresh_ranks, same_host)
 
 def test_the_timeout_holds_for_the_groups_that_move_buffers(fresh_ranks):
     def check():
-        from zerocore.comm.fabric import get_fabric
-
-        get_fabric().world.meet("both have started")
+        communicators = get_communicators()
+        communicators.world.barrier("both have started")
         zerocore.init_distributed(timeout=2)
-        group = get_fabric().groups([(0, 1)])[0, 1]
+        group = communicators.collectives(communicators.world)
         if dist.get_rank() == 1:
             return time.sleep(4)
         with pytest.raises(RuntimeError, match="2000ms"):
-            group.barrier()
+            group.all_reduce(torch.zeros(1, device=group.device)).wait().item()
         return None
 
     fresh_ranks(2).run(check)

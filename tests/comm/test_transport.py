@@ -25,19 +25,21 @@ from tests.parity import (
     train_engine,
 )
 from tests.zero.odd_models import CASES
-from zerocore.comm import group as group_module
-from zerocore.comm.arena import Arena
-from zerocore.comm.fabric import get_fabric
+from zerocore.comm import collectives as collectives_module
+from zerocore.comm.communicators import get_communicators
+from zerocore.comm.shared_memory import collectives as shared_memory
+from zerocore.comm.shared_memory.arena import Arena
+from zerocore.zero.store import PARAM
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)
 def test_messages_of_any_length_arrive(ranks, same_host):
     def check():
-        fabric = get_fabric()
-        link = fabric.choose_transport(fabric.world, same_host)
+        communicators = get_communicators()
+        link = communicators.choose_transport(communicators.world, same_host)
         assert (link is not None) == same_host
         for length in (0, 400, 507, 508, 509, 300_000):
-            received = fabric.world.channel.exchange(
+            received = communicators.world.channel.exchange(
                 bytes([dist.get_rank()]) * length * dist.get_rank()
             )
             assert received == [bytes([rank]) * length * rank for rank in range(3)]
@@ -165,8 +167,8 @@ def test_a_backend_that_reads_its_input_late_gives_the_same_bits(ranks, stage, c
         with collectives(), pytest.MonkeyPatch.context() as patch:
             options = {"same_host_transport": False}
             expected = train(config_for(stage, 2, {"overlap_comm": False}, **options))
-            for name in ("_all_gather", "_reduce_scatter"):
-                patch.setattr(group_module, name, late(getattr(group_module, name)))
+            for name in ("all_gather_single", "reduce_scatter_single"):
+                patch.setattr(collectives_module, name, late(getattr(collectives_module, name)))
             for name in ("all_reduce", "all_to_all_single", "broadcast"):
                 patch.setattr(dist, name, late(getattr(dist, name)))
             actual = train(config_for(stage, 2, {"overlap_comm": True}, **options))
@@ -178,9 +180,7 @@ def test_a_backend_that_reads_its_input_late_gives_the_same_bits(ranks, stage, c
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_slow_reader_of_shared_memory_gets_the_same_bits(ranks, stage):
     def check():
-        from zerocore.comm import same_host
-
-        dice, view = random.Random(dist.get_rank()), same_host.view
+        dice, view = random.Random(dist.get_rank()), shared_memory.view
 
         def slow_view(*arguments):
             time.sleep(0.004 if dice.random() < 0.1 else 0)
@@ -188,7 +188,7 @@ def test_a_slow_reader_of_shared_memory_gets_the_same_bits(ranks, stage):
 
         expected = train(config_for(stage, 2))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(same_host, "view", slow_view)
+            patch.setattr(shared_memory, "view", slow_view)
             torch.testing.assert_close(train(config_for(stage, 2)), expected, rtol=0, atol=0)
 
     ranks(3).run(check)
@@ -211,16 +211,15 @@ def test_mapped_shards_follow_updates_and_keep_edits_private(ranks):
         config = config_for(3, 2, {"reduce_bucket_size": 10**6})
         check_parity(Wide, config)
         with engine_for(Wide(), config) as engine:
-            weights = engine.sharded.weights[1]
-            whole = weights.group.map_shards(weights.kept, weights.locations)
-            if whole is None:
+            bucket = engine.train_state.model.buckets[1]
+            if not bucket.group.is_one_sided:
                 return engine.device.type != "cpu"
-            before = whole.clone()
+            unsharded, shard, start = bucket.gather(), bucket.store[PARAM], bucket.param_range.start
+            assert bucket.group.all_gather(shard, reuse=True).wait() is unsharded  # It is mapped.
+            before = unsharded.clone()
             dist.barrier()
-            whole[weights.kept_range.start] += 1
+            unsharded[start] += 1
             dist.barrier()
-            return (whole != before).sum().item() == 1 and weights.kept[0] == before[
-                weights.kept_range.start
-            ]
+            return (unsharded != before).sum().item() == 1 and shard[0] == before[start]
 
     assert all(ranks(3).run(check))

@@ -1,4 +1,4 @@
-"""Several engines in one process, changes after `initialize`, and giving memory back."""
+"""Several engines in one process, and giving memory back."""
 
 import gc
 import re
@@ -27,9 +27,10 @@ from tests.parity import (
     train_engine,
     train_reference,
 )
-from zerocore.comm.same_host import own_arena
+from zerocore.comm.shared_memory.arena import own_arena
 from zerocore.errors import UnsupportedError, UsageError
 from zerocore.utils import safe_get_full_grad
+from zerocore.zero.store import GRAD
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)
@@ -83,35 +84,6 @@ def test_a_teacher_built_after_a_stage_3_student_is_plain(ranks):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_late_changes_are_refused_by_name_on_every_rank(ranks, stage):
-    def attach(model, optimizer):
-        model.extra = nn.Linear(2, 2)
-
-    def unfreeze(model, optimizer):
-        model.head.bias.requires_grad_(True)
-
-    def add_group(model, optimizer):
-        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-
-    def check():
-        for change, message in [
-            (attach, "extra.weight"),
-            (unfreeze, "head.bias"),
-            (add_group, "add_param_group"),
-        ]:
-            model = Net()
-            model.head.bias.requires_grad_(False)
-            with engine_for(model, config_for(stage)) as engine:
-                if engine.global_rank == 1:
-                    change(model, engine.optimizer.optimizer)
-                engine.backward(plain_loss(engine, 0, 0))
-                with pytest.raises(UnsupportedError, match=message):
-                    engine.step()
-
-    ranks(2).run(check)
-
-
-@pytest.mark.parametrize("stage", STAGES)
 def test_casting_after_initialize_is_refused_by_name(ranks, stage):
     def check():
         with engine_for(Net(), config_for(stage)) as engine:
@@ -151,7 +123,13 @@ def test_optimizer_memory_follows_the_trainable_part(ranks, stage):
         model[:2].requires_grad_(False)
         with engine_for(model, config_for(stage), adamw) as engine:
             train_engine(engine, plain_loss, 1)
-            assert sum(bucket.gradient.numel() for bucket in engine.sharded.buckets) < 100
+            assert (
+                sum(
+                    bucket.store[GRAD].numel()
+                    for bucket in engine.train_state.model.trained_buckets
+                )
+                < 100
+            )
             return sum(state["exp_avg"].numel() for state in engine.optimizer.state.values())
 
     assert sum(ranks(2).run(check)) == (72 if stage else 144)
@@ -177,7 +155,7 @@ def test_destroy_returns_the_memory(ranks, stage, same_host):
             stage, zero={"reduce_bucket_size": 10**6}, same_host_transport=same_host
         )
         start, weights = held(trim=True), 8 * 2**21 * 4
-        model = nn.Embedding(2**21, 8)
+        model = nn.Embedding(2**21 + 2**16, 8)  # At stage 3 its state is exactly twice its size.
         engine, *_ = zerocore.initialize(model=model, optimizer=adamw, config=config)
         engine.backward(engine(torch.arange(9)).mean())
         engine.step()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import zerocore
+from benchmarks.zenflow import counted_copies
 from tests.parity import (
     OFFLOADS,
     TRANSPORTS,
@@ -19,7 +20,7 @@ from tests.parity import (
     train_engine,
 )
 from zerocore.errors import UsageError, ZerocoreError
-from zerocore.zero.host_copies import host_copies
+from zerocore.zero.store import MASTER, PARAM
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)
@@ -58,13 +59,12 @@ def test_older_spelling_moves_one_model_each_way(ranks):
     def check():
         config = config_for(2, zero={"cpu_offload": True})
         with engine_for(seeded(Net), config, adamw) as engine:
-            copies, buckets = host_copies(), engine.sharded.buckets
-            before = (copies.bytes_to_host, copies.bytes_to_device)
-            train_engine(engine, plain_loss, steps=2)
-            owned = sum(bucket.owned_weights.nbytes for bucket in buckets)
-            assert copies.bytes_to_host - before[0] == 2 * owned
-            assert copies.bytes_to_device - before[1] == 2 * owned
-            assert all(b.master.data_ptr() != b.owned_weights.data_ptr() for b in buckets)
+            with counted_copies() as copied:
+                train_engine(engine, plain_loss, steps=2)
+            stores = [bucket.store for bucket in engine.train_state.model.trained_buckets]
+            shards = sum(store.shard(PARAM).nbytes for store in stores)
+            assert copied == {"to_host": 2 * shards, "to_device": 2 * shards}
+            assert all(s.shard(MASTER).data_ptr() != s.shard(PARAM).data_ptr() for s in stores)
 
     ranks(2).run(check)
 
@@ -84,16 +84,17 @@ def test_too_little_host_memory_is_said_at_the_start(ranks):
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(("stage", "zero"), [(0, {}), (2, {}), (3, {}), OFFLOADS[1], OFFLOADS[3]])
 def test_offload_states_and_reload(ranks, stage, zero, bf16, same_host):
-    def park(engine):
+    def offload_and_reload(engine):
         def addresses():
-            return [weights.kept.data_ptr() for weights in engine.sharded.weights]
+            return [bucket.store[PARAM].data_ptr() for bucket in engine.train_state.model.buckets]
 
         before, weights = addresses(), full_weights(engine.module)
         engine.offload_states(include=["optim_states", "lp_grads"])
         assert addresses() == before
         with torch.no_grad():
             plain_loss(engine, 0, 0)
-        held = [weights.kept for weights in engine.sharded.weights]  # So no address is reused.
+        # So that no address is reused.
+        held = [bucket.store[PARAM] for bucket in engine.train_state.model.buckets]
         engine.offload_states()
         assert (addresses() == [kept.data_ptr() for kept in held]) == ("offload_param" in zero)
         torch.testing.assert_close(full_weights(engine.module), weights, rtol=0, atol=0)
@@ -104,6 +105,6 @@ def test_offload_states_and_reload(ranks, stage, zero, bf16, same_host):
 
     def check():
         config = config_for(stage, zero=zero, bf16={"enabled": bf16}, same_host_transport=same_host)
-        torch.testing.assert_close(train(config, park), train(config), rtol=0, atol=0)
+        torch.testing.assert_close(train(config, offload_and_reload), train(config), rtol=0, atol=0)
 
     ranks(2).run(check)

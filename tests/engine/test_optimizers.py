@@ -144,7 +144,7 @@ def test_own_groups_and_scheduler(ranks, stage, kind):
             train_engine(engine, plain_loss, 3)
             assert_same_weights(model, reference)
             assert all(a is b for a, b in zip(groups, engine.optimizer.param_groups, strict=True))
-            assert isinstance(engine.shard_optimizer, ShardAdam) == (kind is not optim.SGD)
+            assert isinstance(engine.train_state.optimizer, ShardAdam) == (kind is not optim.SGD)
 
     ranks(2).run(check)
 

@@ -47,7 +47,7 @@ def test_report_follows_activations_and_local_sums(ranks):
 
     before, during, after = ranks(1).run(run)[0]
     assert during.activations - before.activations == pytest.approx(2**26, rel=0.2)
-    assert after.gradients == 2 * before.gradients
+    assert (before.gradients, after.gradients) == (0, 16 * 16 * 4)
 
 
 def exhaust_the_allocator(*_):

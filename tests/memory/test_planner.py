@@ -2,8 +2,8 @@
 
 import json
 import textwrap
+from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,7 +113,7 @@ def test_prediction_with_the_collectives_of_gpu_ranks(ranks, monkeypatch, stage,
             return measure(Wide, inputs, config)["device"]
 
     def play_as_on_a_gpu(marks, state, *rest):
-        return play_window(marks, SimpleNamespace(buckets=state.buckets, on_gpu=True), *rest)
+        return play_window(marks, replace(state, on_gpu=True), *rest)
 
     monkeypatch.setattr("zerocore.memory.job.play_window", play_as_on_a_gpu)
     predicted = plan(Wide, inputs, config, ranks=2, ranks_per_host=1, device="cpu").device.total

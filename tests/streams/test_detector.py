@@ -9,8 +9,8 @@ import torch.distributed as dist
 from tests.streams import races
 from tests.streams.accelerator import DEVICE, Executor
 from tests.streams.recorder import recording
-from zerocore.comm.group import _all_gather
 from zerocore.op_builder import ops_for
+from zerocore.torch_internals import all_gather_single
 
 
 def read_from_another_stream(accelerator, mended):
@@ -76,7 +76,7 @@ def reduce_a_host_tensor(accelerator, mended):
 
 def gather_from_the_wrong_place(accelerator, mended):
     whole = torch.ones(2, 4, device=DEVICE)
-    _all_gather(whole.view(-1), whole[dist.get_rank() if mended else 1 - dist.get_rank()])
+    all_gather_single(whole.view(-1), whole[dist.get_rank() if mended else 1 - dist.get_rank()])
 
 
 MISTAKES = {

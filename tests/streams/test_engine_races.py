@@ -11,17 +11,29 @@ from tests.streams.accelerator import PACKAGE
 from tests.streams.races import RaceError, Site
 from tests.streams.scenarios import SCENARIOS
 
-WAIT = re.compile(r"synchronize|wait|wait_\w+|record_stream|finish|finish_uploads|result")
+WAIT = re.compile(r"synchronize|wait|wait_\w+|record_stream|result")
+# What WAIT finds today. A wait that is renamed goes missing here, unless WAIT follows it.
+WAIT_NAMES = {
+    "record_stream",
+    "result",
+    "synchronize",
+    "wait",
+    "wait_event",
+    "wait_for_downloads",
+    "wait_for_unshard",
+    "wait_for_uploads",
+    "wait_for_write_back",
+    "wait_stream",
+}
 # Calls with such a name that guard no tensor of a GPU rank, by file and the start of their text.
 NOT_FOR_TENSORS = {
     "launcher/": "",  # Processes.
-    "comm/channel.py": "work.wait",  # Messages between hosts,
-    "checkpoint/background.py": "self._group.allgather",  # likewise.
-    "comm/host_group.py": "work.wait",  # CPU ranks only.
-    "checkpoint/engine_methods.py": "save.wait",  # Files.
+    "comm/channel.py": "work.wait",  # Messages between hosts.
+    "comm/gloo.py": "work.wait",  # CPU ranks only.
+    "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
+    "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
     "phases.py": "self._marks",  # Timings.
-    "engine/report/monitors.py": "self._run.finish",  # Weights & Biases.
 }
 
 
@@ -43,6 +55,10 @@ def has_race(trace, without=None):
     except RaceError:
         return True
     return False
+
+
+def test_no_wait_has_dropped_out_by_a_new_name():
+    assert {site.callee for site in waits_in_source()} == WAIT_NAMES
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -31,7 +31,7 @@ def launches_of_a_step(config, make_optimizer=adamw, depth=1):
         run.train(2)
         run.recorder.launches.clear()
         run.train()
-        return +run.recorder.launches, len(run.engine.sharded.buckets)
+        return +run.recorder.launches, len(run.engine.train_state.model.trained_buckets)
 
 
 @pytest.mark.parametrize(

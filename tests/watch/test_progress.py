@@ -10,7 +10,7 @@ from tests.parity import Net, config_for, engine_for, plain_loss, seeded, sgd, t
 from tests.parity import train_reference as train_plainly
 from tests.ranks import logged
 from zerocore import phases
-from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.order import Order
 
 
 def lines_of(config, steps, loss_of=plain_loss, backward=None):
@@ -105,12 +105,12 @@ def test_only_a_step_that_reports_reads_the_loss_or_meets_the_ranks(ranks):
     def costs(**settings):
         with engine_for(seeded(Net), config_for(2, **settings)) as engine:
             meet = mock.patch.object(
-                Coordinator, "meet", autospec=True, side_effect=Coordinator.meet
+                Order, "all_gather_object", autospec=True, side_effect=Order.all_gather_object
             )
             with meet as meetings, torch.profiler.profile() as trace:
-                engine.watch.note_loss(torch.ones(()))
-                engine.global_steps, engine.verdict = 1, mock.Mock(norm=1.0)
-                engine.watch.after_update()
+                engine._reporter.note_loss(torch.ones(()))
+                engine.global_steps, engine.train_state.verdict = 1, mock.Mock(norm=1.0)
+                engine._reporter.after_update()
         return meetings.call_count, sum(event.name == "aten::item" for event in trace.events())
 
     def run():

@@ -12,6 +12,7 @@ from torch import nn
 
 from tests.parity import batch, config_for, engine_for, full_weights
 from tests.zenflow.serial import SerialZenFlow
+from zerocore.zero.store import PARAM
 
 SETTINGS = {
     "topk_ratio": 0.25,
@@ -99,7 +100,7 @@ def train(engine, steps, gradients_of=gradients_at):
 
 def slow_down(engine, seed):
     """Give the worker's threads something else to do first, at random."""
-    chance, worker = random.Random(seed * 7 + dist.get_rank()), engine.shard_optimizer.worker
+    chance, worker = random.Random(seed * 7 + dist.get_rank()), engine.train_state.optimizer.worker
     for start in (worker.add_up, worker.update):
         pause = chance.choice([0, 0, 0.002, 0.02])
         start(lambda pause=pause: time.sleep(pause))
@@ -127,11 +128,11 @@ class Pair:
 
     def assert_same_weights(self):
         """Compare what forward reads. Unlike a getter, this does not wait for the worker."""
-        for weights in self.engine.sharded.weights:
-            for index, entry in enumerate(weights.entries):
-                actual = weights.read(index).to(self.engine.device, torch.float32)
-                rounding = {"rtol": max(CLOSE["rtol"], torch.finfo(entry.dtype).eps)}
-                expected = self.serial.weights()[entry.name]
+        for bucket in self.engine.train_state.model.buckets:
+            for index, info in enumerate(bucket.plan.infos):
+                actual = bucket.read(index).to(self.engine.device, torch.float32)
+                rounding = {"rtol": max(CLOSE["rtol"], torch.finfo(info.dtype).eps)}
+                expected = self.serial.weights()[info.name]
                 torch.testing.assert_close(actual, expected, **CLOSE | rounding)
 
     def assert_same_masters(self):
@@ -154,7 +155,7 @@ def pair_for(config, model=None):
 
 def whole_state(engine):
     """A copy of all that this rank's optimizer knows, and of the learning rates."""
-    optimizer, pieces = engine.shard_optimizer, engine.sharded.pieces()
-    states = {piece.entry.name: vars(optimizer.snapshot(piece)) for piece in pieces}
-    weights = [each.kept for each in engine.sharded.weights]
+    optimizer, fragments = engine.train_state.optimizer, engine.train_state.model.fragments()
+    states = {fragment.info.name: vars(optimizer.snapshot(fragment)) for fragment in fragments}
+    weights = [each.store[PARAM] for each in engine.train_state.model.buckets]
     return copy.deepcopy([states, weights, optimizer.shared_state(), engine.get_lr()])

@@ -21,6 +21,7 @@ from tests.zenflow.running import (
     zenflow_config,
 )
 from zerocore import utils
+from zerocore.zero.store import Tier
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -98,7 +99,8 @@ def test_one_rank_sets_its_local_parameter(ranks):
 
 def test_offload_states_takes_the_selected_columns_off_the_device(ranks):
     def on_device(engine):
-        return sum(t.nbytes for _, t, on_host in engine.shard_optimizer.holdings() if not on_host)
+        tensors = engine.train_state.optimizer.other_tensors()
+        return sum(tensor.nbytes for _, tier, tensor in tensors if tier is Tier.DEVICE)
 
     def check():
         with pair_for(zenflow_config(3, **PRECISIONS["bf16"])) as pair:

@@ -101,7 +101,9 @@ def test_auto_windows(ranks, size, contrast, auto_ratio, lengths):
         with pair_for(zenflow_config(zenflow=zenflow)) as pair:
             for step in range(18):
                 pair.step(gradients_of(step))
-                assert pair.engine.shard_optimizer.position.window_length == pair.serial.length
+                assert (
+                    pair.engine.train_state.optimizer.position.window_length == pair.serial.length
+                )
             assert max(pair.serial.window_lengths) in lengths
             pair.flush()
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from benchmarks.zenflow import counted_copies
 from tests.parity import Net, adamw, engine_for, seeded
 from tests.zenflow.running import PRECISIONS, Probe, gradients_at, probe_engine, zenflow_config
 from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ConfigError
 from zerocore.optim.zenflow.schedule import steps_between_selections
-from zerocore.zero.host_copies import host_copies
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_an_epoch_is_the_engines_loader(ranks):
     def check():
         config = zenflow_config(gas=2, zenflow={"select_strategy": "epoch", "select_interval": 1})
         with engine_for(seeded(Net), config, adamw, training_data=torch.ones(80, 8)) as engine:
-            assert engine.shard_optimizer.selection_interval == 80 // (2 * 4 * 2)
+            assert engine.train_state.optimizer.selection_interval == 80 // (2 * 4 * 2)
 
     ranks(2).run(check)
 
@@ -53,14 +53,13 @@ def test_transfers_per_step(ranks, precision, stage, offload):
         zenflow = {"topk_ratio": 0.1, "update_interval": 4, "select_interval": 100}
         zenflow |= {"full_warm_up_rounds": 0, "offload": offload}
         config = zenflow_config(stage, zenflow=zenflow, **PRECISIONS[precision])
-        copies = host_copies()
-        with probe_engine(config, Probe(shapes)) as engine:
+        with probe_engine(config, Probe(shapes)) as engine, counted_copies() as copied:
             counts = []
             for step in range(12):
                 engine.backward(engine(gradients_at(step, shapes)))
                 engine.step()
-                engine.sharded.settle()  # It waits for the gradient to have left.
-                counts.append(copies.bytes_to_host + copies.bytes_to_device)
+                engine.train_state.model.adopt_edits()  # It waits for the gradient to have left.
+                counts.append(copied.total())
             model = (640 + 640) * (4 if precision == "fp32" else 2)
             moments_each_way = 2 * 4 * 0.1 * (640 + 640) * offload
             assert (counts[11] - counts[3]) / 8 == 1.125 * model + 2 * moments_each_way

@@ -27,7 +27,7 @@ def test_training_goes_on_for_a_window_while_the_update_is_held_up(ranks):
         with probe_engine(zenflow_config()) as engine:
             train(engine, range(4))
             gate = threading.Event()
-            held = engine.shard_optimizer.worker.update(lambda: gate.wait(30))
+            held = engine.train_state.optimizer.worker.update(lambda: gate.wait(30))
             train(engine, range(4, 7))  # The first closes a window; the next would land it.
             assert not held.done()
             gate.set()
@@ -44,7 +44,7 @@ def test_a_failure_is_raised_by_step_on_all_ranks_until_a_load(ranks, tmp_path, 
             train(engine, range(4, 9))
             expected = full_weights(engine.module)
             if dist.get_rank() == 1:
-                worker = engine.shard_optimizer.worker
+                worker = engine.train_state.optimizer.worker
                 worker.wait([worker.update(lambda: torch.ones(2).add_(torch.ones(3)))])
             for _ in range(2):
                 with pytest.raises(ZerocoreError, match="on rank 1: RuntimeError") as raised:
@@ -118,7 +118,7 @@ import sys, time, zerocore
 from tests.zenflow.running import Probe, train, two_groups, zenflow_config
 engine, *_ = zerocore.initialize(model=Probe(), optimizer=two_groups, config=zenflow_config())
 train(engine, range(4))
-engine.shard_optimizer.worker.update(lambda: time.sleep(0.3))
+engine.train_state.optimizer.worker.update(lambda: time.sleep(0.3))
 train(engine, [4])
 """
     run = subprocess.run(

@@ -1,12 +1,12 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from zerocore.comm.gradient_buffer import cut_around
 from zerocore.zero.layout import (
     ALIGNMENT,
     LARGE_SHARD,
     PAGE,
     Sharding,
-    cut_around,
     lay_out,
     overlap,
 )
@@ -17,10 +17,10 @@ sizes = st.lists(st.sampled_from([0, 1, 15, 16, 17]) | st.integers(0, 300), max_
 
 @st.composite
 def shardings(draw):
-    weight_shards, replicas = draw(st.integers(1, 4)), draw(st.integers(1, 3))
-    ranks = tuple(range(3, 3 + 2 * weight_shards * replicas, 2))
-    is_stage_0 = weight_shards == 1 and draw(st.booleans())
-    return Sharding(ranks, weight_shards, 1 if is_stage_0 else len(ranks))
+    param_shards, replicas = draw(st.integers(1, 4)), draw(st.integers(1, 3))
+    ranks = tuple(range(3, 3 + 2 * param_shards * replicas, 2))
+    is_stage_0 = param_shards == 1 and draw(st.booleans())
+    return Sharding(ranks, param_shards, 1 if is_stage_0 else len(ranks))
 
 
 @seeded
@@ -41,7 +41,7 @@ def test_every_tensor_has_its_own_aligned_place(sizes, limit, shards):
 
 @seeded
 @given(st.integers(LARGE_SHARD, 2**33), st.integers(1, 7))
-def test_large_shards_are_whole_pages(shard, shards):
+def test_large_shards_are_wunsent_pages(shard, shards):
     (layout,) = lay_out([shard * shards], 1, shards)
     assert layout.numel % (PAGE * shards) == 0 and 0 <= layout.numel // shards - shard < PAGE
 
@@ -49,12 +49,12 @@ def test_large_shards_are_whole_pages(shard, shards):
 @seeded
 @given(sizes, shardings())
 def test_owners_hold_each_element_once(sizes, sharding):
-    copies = len(sharding.ranks) // sharding.state_shards
-    for layout in lay_out(sizes, 400, sharding.state_shards):
+    copies = len(sharding.ranks) // sharding.optimizer_shards
+    for layout in lay_out(sizes, 400, sharding.optimizer_shards):
         for span in layout.spans:
             found = []
             for rank in sharding.ranks:
-                owned = sharding.owned(layout.numel, rank)
+                owned = sharding.optimizer_shard(layout.numel, rank)
                 in_owned, in_span = overlap(owned, span)
                 assert list(owned[in_owned]) == list(span[in_span])
                 found += span[in_span]
@@ -64,23 +64,27 @@ def test_owners_hold_each_element_once(sizes, sharding):
 @seeded
 @given(shardings(), st.integers(1, 3))
 def test_groups_tile_their_ranges_in_rank_order(sharding, multiple):
-    numel = ALIGNMENT * sharding.state_shards * multiple
+    numel = ALIGNMENT * sharding.optimizer_shards * multiple
     for rank in sharding.ranks:
-        gathered = [i for peer in sharding.gather_ranks(rank) for i in sharding.kept(numel, peer)]
-        refreshed = [
-            i for peer in sharding.refresh_ranks(rank) for i in sharding.owned(numel, peer)
+        gathered = [
+            i for peer in sharding.unshard_ranks(rank) for i in sharding.param_shard(numel, peer)
+        ]
+        updated = [
+            i
+            for peer in sharding.replica_ranks(rank)
+            for i in sharding.optimizer_shard(numel, peer)
         ]
         assert gathered == list(range(numel))
-        assert refreshed == list(sharding.kept(numel, rank))
+        assert updated == list(sharding.param_shard(numel, rank))
 
 
 @seeded
 @given(*[st.lists(st.integers(0, 20), min_size=2, max_size=2).map(lambda e: range(*sorted(e)))] * 2)
-def test_runs_place_each_element_in_the_hole_or_around_it(span, hole):
-    homes = {True: list(hole), False: [index for index in range(20) if index not in hole]}
+def test_runs_place_each_element_in_the_unsent_range_or_around_it(span, unsent):
+    homes = {True: list(unsent), False: [index for index in range(20) if index not in unsent]}
     found = []
-    for run in cut_around(span, hole):
+    for run in cut_around(span, unsent):
         elements = list(span[run.elements])
-        assert elements and homes[run.is_in_hole][run.start :][: len(elements)] == elements
+        assert elements and homes[run.is_unsent][run.start :][: len(elements)] == elements
         found += elements
     assert found == list(span)

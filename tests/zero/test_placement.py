@@ -32,7 +32,8 @@ from tests.parity import (
 from tests.ranks import logged
 from tests.zero.odd_models import CASES
 from zerocore.errors import ConfigError, UsageError
-from zerocore.zero.placement import find_marks
+from zerocore.parallel.placement import find_marks
+from zerocore.zero.store import MASTER
 
 
 class WithExperts(nn.Module):
@@ -213,7 +214,10 @@ def test_hpz_shards_weights_within_groups(ranks, offload, same_host):
         make_model, loss_of = CASES["ExpertPerRank"]
         check_parity(make_model, config, loss_of, adamw, steps=2)
         with engine_for(seeded(lambda: nn.Linear(8, 8, bias=False)), config) as engine:
-            return engine.module.weight.ds_tensor.tolist(), engine.sharded.buckets[0].master.numel()
+            return (
+                engine.module.weight.ds_tensor.tolist(),
+                engine.train_state.model.trained_buckets[0].store.shard(MASTER).numel(),
+            )
 
     shards, owned = zip(*ranks(4).run(check), strict=True)
     assert shards[0] == shards[2] != shards[1] == shards[3] and len(shards[0]) == 32

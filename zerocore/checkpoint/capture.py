@@ -7,27 +7,25 @@ from typing import Any
 import torch
 
 from zerocore.checkpoint.manifest import Kind, Record, checksum
-from zerocore.checkpoint.team import Team
-from zerocore.checkpoint.tensors import as_bytes, dtype_name, flatten, is_dense
-from zerocore.checkpoint.training_state import (
-    TrainingState,
+from zerocore.checkpoint.progress import (
     collect_objects,
     module_state,
     place_in_job,
 )
+from zerocore.checkpoint.tensors import as_bytes, dtype_name, flatten, is_dense
 from zerocore.checkpoint.writer import Slice
-from zerocore.optim.interface import ShardOptimizer
-from zerocore.zero.bucket import Piece
-from zerocore.zero.layout import overlap
+from zerocore.comm.control import Control
+from zerocore.train_state import TrainState
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.registry import Entry
+from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.params import Fragment, ParamInfo
 
 STATE_PREFIX = "state."
 
 
 def capture(
-    engine: TrainingState,
-    team: Team,
+    run: TrainState,
+    control: Control,
     neighbours: Sequence[int],
     client_state: Any,
     exclude_frozen: bool,
@@ -36,94 +34,100 @@ def capture(
 
     The slices are views of live state, which is to stay as it is until they have been written.
     """
-    parts = _Parts(engine, neighbours)
-    personal = team.run(lambda: list(parts.personal(client_state)))
-    checksums = team.share(lambda: {s.record.key: checksum(as_bytes(s.values)) for s in personal})
+    parts = _Parts(run, neighbours)
+    personal = control.run(lambda: list(parts.personal(client_state)))
+    checksums = control.run_and_gather(
+        lambda: {s.record.key: checksum(as_bytes(s.values)) for s in personal}
+    )
 
     def slices() -> Iterator[Slice]:
-        if (optimizer := engine.shard_optimizer) is not None:
-            for piece in engine.sharded.pieces():
-                yield from parts.trained(piece, optimizer)
+        if (optimizer := run.optimizer) is not None:
+            for fragment in run.model.fragments():
+                yield from parts.trained(fragment, optimizer)
         if not exclude_frozen:
             yield from parts.frozen()
-        yield from parts.held_gradients()
+        yield from parts.local_sums()
         yield from parts.distinct(personal, checksums)
 
     return slices()
 
 
-def owners_of(entry: Entry, model: ShardedModel) -> tuple[int, ...] | None:
+def owners_of(info: ParamInfo, model: ShardedModel) -> tuple[int, ...] | None:
     """The data-parallel ranks that share a local parameter; None for any other."""
-    return tuple(map(model.coordinator.ranks.index, entry.ranks)) if entry.is_local else None
+    return (
+        tuple(map(model.mesh.shard.index, info.placement.ranks))
+        if info.placement.is_local
+        else None
+    )
 
 
 def frozen_elements(
     model: ShardedModel,
-) -> Iterator[tuple[Entry, slice, torch.Tensor, tuple[int, ...]]]:
-    """Each untrained parameter: the range that this rank keeps, its values, and who else does."""
-    bucketed: set[Entry] = set()
-    for weights in model.weights:
-        bucketed.update(weights.entries)
-        if not weights.plan.is_trained:
-            holders = weights.plan.sharding.refresh_ranks(model.topology.rank)
-            for entry, span in zip(weights.entries, weights.plan.spans, strict=True):
-                here, elements = overlap(weights.kept_range, span)
-                yield entry, elements, weights.kept[here], holders
-    for entry in model.entries:
-        if entry not in bucketed:
-            flat = entry.flatten(entry.parameter.detach().to_dense())
-            yield entry, slice(0, entry.numel), flat, entry.ranks
+) -> Iterator[tuple[ParamInfo, slice, torch.Tensor, tuple[int, ...]]]:
+    """Each untrained parameter: the range in this rank's shard, its values, and who else has it."""
+    bucketed: set[ParamInfo] = set()
+    for bucket in model.buckets:
+        bucketed.update(bucket.plan.infos)
+        if not bucket.plan.is_trained:
+            holders = bucket.plan.sharding.replica_ranks(model.mesh.rank)
+            for index, info in enumerate(bucket.plan.infos):
+                yield info, *bucket.param_shard_of(index), holders
+    for info in model.infos:
+        if info not in bucketed:
+            flat = info.flatten(info.parameter.detach().to_dense())
+            yield info, slice(0, info.numel), flat, info.placement.ranks
 
 
 class _Parts:
     """The kinds of state on one rank."""
 
-    def __init__(self, engine: TrainingState, neighbours: Sequence[int]) -> None:
-        self._engine = engine
-        self._model = engine.sharded
-        self._rank = engine.topology.rank
-        self._part, self._index = place_in_job(engine.topology)
+    def __init__(self, run: TrainState, neighbours: Sequence[int]) -> None:
+        self._run = run
+        self._model = run.model
+        self._rank = run.mesh.rank
+        self._part, self._index = place_in_job(run.mesh)
         self._neighbours = set(neighbours)
-        self._in_model = {id(parameter) for parameter in engine.module.parameters()}
+        self._in_model = {id(parameter) for parameter in run.model.module.parameters()}
 
-    def trained(self, piece: Piece, optimizer: ShardOptimizer) -> Iterator[Slice]:
-        entry, record = piece.entry, self._record(piece.entry)
-        state, value = optimizer.snapshot(piece), optimizer.exported_master(piece)
+    def trained(self, fragment: Fragment, optimizer: ShardOptimizer) -> Iterator[Slice]:
+        info, record = fragment.info, self._record(fragment.info)
+        state, value = optimizer.snapshot(fragment), optimizer.exported_master(fragment)
         arrays = {"value": value}
         if value is not state.master and not torch.equal(value, state.master):
             arrays["master"] = state.master  # An update is still on its way to these elements.
         arrays.update({STATE_PREFIX + key: flat for key, flat in state.elements.items()})
-        if piece.is_used:
-            arrays["gradient"] = piece.gradient
+        if fragment.is_used:
+            arrays["gradient"] = fragment.grad
 
-        is_sharded = piece.bucket.weights.plan.sharding.state_shards > 1
+        is_sharded = fragment.bucket.plan.sharding.optimizer_shards > 1
         for name, flat in arrays.items():
-            whole = Slice.of(record, name, entry.numel, piece.elements.start, flat)
-            yield whole if is_sharded else self._share_of(whole, entry.ranks)
-        if state.shared and self._writers(entry.ranks)[0] == self._rank:
+            whole = Slice.of(record, name, info.numel, fragment.elements.start, flat)
+            yield whole if is_sharded else self._share_of(whole, info.placement.ranks)
+        if state.shared and self._writers(info.placement.ranks)[0] == self._rank:
             yield Slice.of_object(record, "shared", state.shared)
 
     def frozen(self) -> Iterator[Slice]:
-        for entry, elements, flat, holders in frozen_elements(self._model):
-            whole = Slice.of(self._record(entry), "value", entry.numel, elements.start, flat)
+        for info, elements, flat, holders in frozen_elements(self._model):
+            whole = Slice.of(self._record(info), "value", info.numel, elements.start, flat)
             yield self._share_of(whole, holders)
 
-    def held_gradients(self) -> Iterator[Slice]:
-        for entry, flat in self._model.reducer.held_gradients():
+    def local_sums(self) -> Iterator[Slice]:
+        buckets = self._model.trained_buckets
+        for info, flat in (each for bucket in buckets for each in bucket.local_grads.summed()):
             changes = {"kind": "held_gradient", "owners": (self._index,)}
-            record = self._record(entry).model_copy(update=changes)
-            yield Slice.of(record, "value", entry.numel, 0, flat)
+            record = self._record(info).model_copy(update=changes)
+            yield Slice.of(record, "value", info.numel, 0, flat)
 
     def personal(self, client_state: Any) -> Iterator[Slice]:
         """The buffers and objects, which may differ from rank to rank."""
         for name, value in module_state(self._model).items():
             yield whole_slice("buffer", name, value, self._part)
-        for name, value in {**collect_objects(self._engine), "client_state": client_state}.items():
+        for name, value in {**collect_objects(self._run), "client_state": client_state}.items():
             yield whole_slice("object", name, value, self._part)
 
     def distinct(self, personal: list[Slice], checksums: dict[int, Any]) -> Iterator[Slice]:
         """Those of `personal` that no earlier rank on this disk has as well."""
-        ranks = self._model.coordinator.ranks
+        ranks = self._model.mesh.shard
         for each in personal:
             key = each.record.key
             holders = [r for r in ranks if checksums[r].get(key) == checksums[self._rank][key]]
@@ -131,17 +135,17 @@ class _Parts:
                 owners = tuple(map(ranks.index, holders)) if len(holders) < len(ranks) else None
                 yield replace(each, record=each.record.model_copy(update={"owners": owners}))
 
-    def _record(self, entry: Entry) -> Record:
+    def _record(self, info: ParamInfo) -> Record:
         return Record(
             kind="parameter",
-            name=entry.name,
-            aliases=entry.aliases,
+            name=info.name,
+            aliases=info.aliases,
             part=self._part,
-            owners=owners_of(entry, self._model),
-            shape=tuple(entry.shape),
-            dtype=dtype_name(entry.dtype),
-            group=entry.group_index,
-            in_model=id(entry.parameter) in self._in_model,
+            owners=owners_of(info, self._model),
+            shape=tuple(info.shape),
+            dtype=dtype_name(info.dtype),
+            group=info.group_index,
+            in_model=id(info.parameter) in self._in_model,
         )
 
     def _writers(self, holders: Sequence[int]) -> list[int]:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from zerocore.checkpoint import folder
 from zerocore.checkpoint.manifest import MANIFEST, Manifest
-from zerocore.checkpoint.team import Team
 from zerocore.checkpoint.writer import Contents, Slice, join, write_slices
+from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError
 from zerocore.log import logger
 
@@ -44,32 +44,32 @@ class Destination:
         return folder.tag_folder(self.root, self.tag)
 
 
-def commit(team: Team, destination: Destination, slices: Iterable[Slice]) -> None:
+def commit(control: Control, destination: Destination, slices: Iterable[Slice]) -> None:
     """Write and publish a checkpoint. If this raises, it does on all ranks."""
-    keeper = _Keeper(destination, team.rank)
-    surveys = team.share(keeper.survey).values()
+    keeper = _Keeper(destination, control.rank)
+    surveys = control.run_and_gather(keeper.survey).values()
     generation = destination.folder / max(name for name, _ in surveys)
     published = {name: tag for _, found in surveys for name, tag in found.items()}
 
-    team.run(lambda: keeper.clean(set(published)))
+    control.run(lambda: keeper.clean(set(published)))
     with ExitStack() as lock:
         try:
-            team.run(lambda: keeper.begin(generation, lock))
-            parts = team.share(lambda: write_slices(generation, team.rank, slices))
-            team.run(lambda: keeper.draft(generation, parts))
-            team.run(keeper.publish)
+            control.run(lambda: keeper.begin(generation, lock))
+            parts = control.run_and_gather(lambda: write_slices(generation, control.rank, slices))
+            control.run(lambda: keeper.draft(generation, parts))
+            control.run(keeper.publish)
         except CheckpointError:
             with suppress(CheckpointError):  # Then the new generation may be in use, and stays.
-                team.run(keeper.withdraw)
-                team.run(lock.close)
-                team.run(lambda: keeper.discard(generation))
+                control.run(keeper.withdraw)
+                control.run(lock.close)
+                control.run(lambda: keeper.discard(generation))
             raise
     others = {name for name, tag in published.items() if tag != destination.folder.name}
-    team.run(lambda: keeper.clean(others, destination.keep_last))
+    control.run(lambda: keeper.clean(others, destination.keep_last))
 
 
 class _Keeper:
-    """The stages that one rank runs for its disk. On the other ranks they do nothing."""
+    """The steps that one rank runs for its disk. On the other ranks they do nothing."""
 
     def __init__(self, destination: Destination, rank: int) -> None:
         self._destination = destination

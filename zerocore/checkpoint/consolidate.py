@@ -1,51 +1,50 @@
-"""Gathering a running model's whole weights on its first rank."""
+"""Gathering a running model's full weights on its first rank."""
 
 from typing import Any
 
 import torch
 
-from zerocore.checkpoint.training_state import TrainingState
 from zerocore.log import warn_once
-from zerocore.zero.weights import current_value
+from zerocore.zero.adoption import current_value
+from zerocore.zero.model import ShardedModel
 
 
 def consolidated_state_dict(
-    engine: TrainingState, call: str, exclude_frozen: bool
+    model: ShardedModel, call: str, exclude_frozen: bool
 ) -> dict[str, Any] | None:
     """The module's `state_dict`, on the host of the first data-parallel rank. Collective.
 
     The other ranks get None, and hold one parameter at a time.
     """
-    model, optimizer = engine.sharded, engine.shard_optimizer
-    first = model.coordinator.ranks[0]
-    is_first = model.topology.rank == first
-    with model.coordinator.fence(call):
-        model.settle()
+    optimizer, first = model.optimizer, model.mesh.shard[0]
+    is_first = model.mesh.rank == first
+    with model.collectives.writing_shards(call):
+        model.adopt_edits()
 
     values = {}
-    for piece in sorted(model.pieces(), key=lambda piece: piece.bucket.weights.key):
-        entry = piece.entry
-        if optimizer is not None and first in entry.ranks:
-            whole = piece.assemble(optimizer.exported_master(piece).to(entry.flat_dtype))
+    for fragment in sorted(model.fragments(), key=lambda fragment: fragment.bucket.key):
+        info = fragment.info
+        if optimizer is not None and first in info.placement.ranks:
+            whole = fragment.all_gather(optimizer.exported_master(fragment).to(info.flat_dtype))
             if is_first:
-                values[id(entry.parameter)] = whole.cpu()
-    for entry in model.entries if is_first else ():  # Peers serve these reads from the meeting.
-        if not entry.is_trained:
-            if exclude_frozen and not entry.parameter.requires_grad:
+                values[id(info.parameter)] = whole.cpu()
+    for info in model.infos if is_first else ():  # Peers serve these reads from the barrier.
+        if not info.is_trained:
+            if exclude_frozen and not info.parameter.requires_grad:
                 continue
-            values[id(entry.parameter)] = current_value(entry.parameter).to("cpu", copy=True)
-        if entry.is_local:
+            values[id(info.parameter)] = current_value(info.parameter).to("cpu", copy=True)
+        if info.placement.is_local:
             warn_once(
                 f"{call} has only the first rank's copy of local parameters. Use save_checkpoint "
                 "to keep every rank's."
             )
-    model.coordinator.meet(call)
+    model.order.barrier(call)
     if not is_first:
         return None
 
-    state = engine.module.state_dict(keep_vars=True)
+    state = model.module.state_dict(keep_vars=True)
     # A `state_dict` of the model's own may rename parameters, or detach them.
-    keys = {name: id(e.parameter) for e in model.entries for name in (e.name, *e.aliases)}
+    keys = {name: id(e.parameter) for e in model.infos for name in (e.name, *e.aliases)}
     parameters = set(keys.values())
     for name, value in list(state.items()):
         if (key := keys.get(name, id(value))) in values:

@@ -14,10 +14,10 @@ from zerocore.checkpoint import folder, objects
 from zerocore.checkpoint.capture import STATE_PREFIX, whole_slice
 from zerocore.checkpoint.commit import Destination, commit
 from zerocore.checkpoint.manifest import Record
-from zerocore.checkpoint.team import Team
+from zerocore.checkpoint.progress import Progress
 from zerocore.checkpoint.tensors import dtype_name, is_dense
-from zerocore.checkpoint.training_state import Progress
 from zerocore.checkpoint.writer import Slice
+from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError
 from zerocore.log import logger
 from zerocore.zero.layout import overlap
@@ -56,7 +56,7 @@ def convert(
             ) from error
 
     destination = Destination(output.absolute(), found.resolve().name)
-    commit(Team.alone("convert"), destination, slices())
+    commit(Control("convert", error=CheckpointError), destination, slices())
     return destination.folder
 
 

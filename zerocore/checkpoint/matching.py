@@ -7,12 +7,12 @@ import torch
 
 from zerocore.checkpoint.capture import owners_of
 from zerocore.checkpoint.manifest import Kind, Record
+from zerocore.checkpoint.progress import module_state, place_in_job
 from zerocore.checkpoint.reader import Reader
-from zerocore.checkpoint.training_state import module_state, place_in_job
 from zerocore.errors import CheckpointError
 from zerocore.log import is_first_rank, logger
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.registry import Entry
+from zerocore.zero.params import ParamInfo
 
 _MOST_NAMES = 5
 
@@ -22,15 +22,15 @@ class Matching:
 
     def __init__(self, reader: Reader, model: ShardedModel) -> None:
         manifest, self._where, self._model = reader.manifest, reader.path.parent, model
-        parts = len(model.topology.model_parallel.ranks)
+        parts = len(model.mesh.model)
         if manifest.model_parallel_size != parts:
             raise CheckpointError(
                 f"{self._where} was saved on {manifest.model_parallel_size} model-parallel ranks, "
                 f"and this job has {parts}. Only the data-parallel size can change."
             )
         self._saved_size = manifest.data_parallel_size
-        self.is_same_size = self._saved_size == len(model.coordinator.ranks)
-        part, index = place_in_job(model.topology)
+        self.is_same_size = self._saved_size == len(model.mesh.shard)
+        part, index = place_in_job(model.mesh)
         index = index if self.is_same_size else 0
         self.records = [
             record
@@ -42,28 +42,40 @@ class Matching:
             for record in self.records
             for name in (record.name, *record.aliases)
         }
-        self.parameters: dict[Entry, Record] = {}
+        self.parameters: dict[ParamInfo, Record] = {}
         self.buffers: dict[str, Record] = {}
 
     def find(self, kind: Kind, *names: str) -> Record | None:
         """The record of the first of `names` that has one."""
         return next((self._by_name[kind, n] for n in names if (kind, n) in self._by_name), None)
 
+    def find_parameter(self, info: ParamInfo) -> Record | None:
+        """Zerocore 0.1.0 saved a frozen parameter that came after `initialize` as a buffer."""
+        names = info.name, *info.aliases
+        return self.find("parameter", *names) or self.find("buffer", *names)
+
+    def frozen_with_state(self) -> set[int]:
+        """The ids of parameters that the optimizer has, frozen, and that had been updated."""
+        listed = {id(p) for group in self._model.param_groups for p in group["params"]}
+        frozen = (i for i in self._model.infos if not i.is_trained and id(i.parameter) in listed)
+        records = {id(info.parameter): self.find_parameter(info) for info in frozen}
+        return {key for key, record in records.items() if record and len(record.arrays) > 1}
+
     def match_model(self, strict: bool) -> None:
         """Fill `parameters` and `buffers`, or raise if the checkpoint is of another model."""
         missing: list[str] = []
         untrained: list[str] = []  # Missing too, but expected to be after a partial save.
-        for entry in self._model.entries:
-            record = self.find("parameter", entry.name, *entry.aliases)
+        for info in self._model.infos:
+            record = self.find_parameter(info)
             if record is None:
-                (missing if entry.is_trained else untrained).append(entry.name)
-            elif not self._has_same_owners(entry, record):
+                (missing if info.is_trained else untrained).append(info.name)
+            elif not self._has_same_owners(info, record):
                 if strict:
-                    raise self._misplaced(entry, record)
-                missing.append(entry.name)
+                    raise self._misplaced(info, record)
+                missing.append(info.name)
             else:
-                self._check_shape(record, entry.shape)
-                self.parameters[entry] = record
+                self._check_shape(record, info.shape)
+                self.parameters[info] = record
         for name, value in module_state(self._model).items():
             if (record := self.find("buffer", name)) is None:
                 missing.append(name)
@@ -91,17 +103,17 @@ class Matching:
 
     def match_alike(self) -> None:
         """Fill `parameters` with those that agree in name, shape and owners."""
-        for entry in self._model.entries:
-            record = self.find("parameter", entry.name, *entry.aliases)
-            if record and record.shape == entry.shape and self._has_same_owners(entry, record):
-                self.parameters[entry] = record
+        for info in self._model.infos:
+            record = self.find_parameter(info)
+            if record and record.shape == info.shape and self._has_same_owners(info, record):
+                self.parameters[info] = record
 
     def match_groups(self, groups: Sequence[Any], saved: Sequence[Any]) -> dict[int, int]:
         """For each parameter group, the saved group that its parameters were in."""
         sources: dict[int, Record] = {}
-        for entry, record in self.parameters.items():
-            if entry.group_index is not None and record.group is not None:
-                first = sources.setdefault(entry.group_index, record)
+        for info, record in self.parameters.items():
+            if info.group_index is not None and record.group is not None:
+                first = sources.setdefault(info.group_index, record)
                 if first.group != record.group:
                     raise CheckpointError(
                         f"{first.name} and {record.name} share a parameter group, but had "
@@ -111,15 +123,15 @@ class Matching:
         by_position = {i: i for i in range(len(groups)) if len(groups) == len(saved)}
         return by_position | {index: record.group or 0 for index, record in sources.items()}
 
-    def _has_same_owners(self, entry: Entry, record: Record) -> bool:
-        owners = owners_of(entry, self._model)
+    def _has_same_owners(self, info: ParamInfo, record: Record) -> bool:
+        owners = owners_of(info, self._model)
         return owners == record.owners and (owners is None or self.is_same_size)
 
-    def _misplaced(self, entry: Entry, record: Record) -> CheckpointError:
+    def _misplaced(self, info: ParamInfo, record: Record) -> CheckpointError:
         was = _placement(record.owners, self._saved_size)
-        now = _placement(owners_of(entry, self._model), len(self._model.coordinator.ranks))
+        now = _placement(owners_of(info, self._model), len(self._model.mesh.shard))
         return CheckpointError(
-            f"{entry.name} was {was} in {self._where}, and is now {now}. Local parameters cannot "
+            f"{info.name} was {was} in {self._where}, and is now {now}. Local parameters cannot "
             "be resharded. Use the same ranks and marks, or pass load_module_strict=False to "
             "leave them out."
         )

@@ -6,17 +6,24 @@ from typing import Any
 
 import torch
 
-from zerocore.checkpoint import training_state
 from zerocore.checkpoint.capture import STATE_PREFIX, frozen_elements
 from zerocore.checkpoint.manifest import Record
 from zerocore.checkpoint.matching import Matching
+from zerocore.checkpoint.progress import (
+    COUNTERS,
+    Progress,
+    optimizer_kind,
+    restore_progress,
+    restore_random_state,
+    window_terms,
+)
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.tensors import DTYPES
-from zerocore.checkpoint.training_state import TrainingState
 from zerocore.errors import CheckpointError
 from zerocore.log import is_first_rank, logger
-from zerocore.optim.interface import PENDING_MASTER, PieceState
-from zerocore.zero.bucket import Piece
+from zerocore.train_state import TrainState
+from zerocore.zero.optimizer import PENDING_MASTER, FragmentState
+from zerocore.zero.params import Fragment
 
 # The settings of a parameter group that belong to its scheduler, where there is one.
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr")
@@ -36,27 +43,27 @@ class LoadOptions:
 class Restoration:
     """Making one checks the checkpoint and touches nothing. `apply` then loads it."""
 
-    def __init__(self, engine: TrainingState, reader: Reader, options: LoadOptions) -> None:
-        self._engine, self._reader, self._options = engine, reader, options
-        self._found = found = Matching(reader, engine.sharded)
+    def __init__(self, run: TrainState, reader: Reader, options: LoadOptions) -> None:
+        self._run, self._reader, self._options = run, reader, options
+        self._found = found = Matching(reader, run.model)
         if options.custom_load_fn is None:
             found.match_model(options.strict)
         else:
             found.match_alike()
         self._buffers = {name: reader.read_value(record) for name, record in found.buffers.items()}
-        self._progress = training_state.Progress(**self._object("progress"))
+        self._progress = Progress(**self._object("progress"))
         self._random = self._object("random") if options.progress and found.is_same_size else None
         self._scheduler = self._checked_scheduler()
         self._optimizer = self._checked_optimizer()
         self._settings = self._group_settings()
         self._keeps_window = self._can_keep_window()
-        counters = {name: getattr(self._progress, name) for name in training_state.COUNTERS}
+        counters = {name: getattr(self._progress, name) for name in COUNTERS}
         self.client_state = {**counters, **(self._object("client_state") or {})}
 
         self._shared = {
-            entry: reader.read_object(record, "shared")
-            for entry, record in found.parameters.items()
-            if self._optimizer and entry.is_trained and "shared" in record.arrays
+            info: reader.read_object(record, "shared")
+            for info, record in found.parameters.items()
+            if self._optimizer and info.is_trained and "shared" in record.arrays
         }
         for record, array, elements in self._ranges():
             reader.verify(record, array, elements)
@@ -72,45 +79,49 @@ class Restoration:
         return state
 
     def apply(self) -> None:
-        """Change this rank's state. No peer may be reading weights, and a refresh must follow."""
-        engine = self._engine
-        engine.sharded.reducer.clear()
-        if (optimizer := engine.shard_optimizer) is not None:
+        """Change this rank's state. No peer may be reading weights. An all-gather follows."""
+        run = self._run
+        run.model.reducer.clear()
+        if (optimizer := run.optimizer) is not None:
+            optimizer.discard_pending()
             optimizer.load_shared_state(self._optimizer["shared"] if self._optimizer else {})
-            for piece in engine.sharded.pieces():
-                optimizer.restore(piece, self._piece_state(piece, optimizer.snapshot(piece)))
+            for fragment in run.model.fragments():
+                optimizer.restore(
+                    fragment, self._fragment_state(fragment, optimizer.snapshot(fragment))
+                )
+                fragment.is_restored = self._had_state(fragment)
                 if self._keeps_window:
-                    self._restore_gradients(piece)
+                    self._restore_gradients(fragment)
             for index, settings in self._settings.items():
                 optimizer.source.param_groups[index].update(settings)
         if self._options.custom_load_fn is None:
             self._restore_frozen()
         if self._buffers:
-            engine.module.load_state_dict(self._buffers, strict=False)
+            run.model.module.load_state_dict(self._buffers, strict=False)
         if self._scheduler is not None:
-            engine.lr_scheduler.load_state_dict(self._scheduler["state"])
+            run.lr_scheduler.load_state_dict(self._scheduler["state"])
         if self._options.progress:
-            training_state.restore_progress(engine, self._progress, self._keeps_window)
+            restore_progress(run, self._progress, self._keeps_window)
         else:
-            engine.accumulation.resume(engine.accumulation.micro_steps, position=0)
+            run.accumulation.resume(run.accumulation.micro_steps, position=0)
         if self._random is not None:
-            training_state.restore_random_state(self._random)
+            restore_random_state(self._random)
 
     def _object(self, name: str) -> Any:
         record = self._found.find("object", name)
         return record and self._reader.read_object(record)
 
     def _checked_scheduler(self) -> dict[str, Any] | None:
-        scheduler = self._engine.lr_scheduler
+        scheduler = self._run.lr_scheduler
         if not self._options.scheduler or not hasattr(scheduler, "load_state_dict"):
             return None
         return self._checked("scheduler", type(scheduler).__name__, "load_lr_scheduler_states")
 
     def _checked_optimizer(self) -> dict[str, Any] | None:
-        optimizer = self._engine.shard_optimizer
+        optimizer = self._run.optimizer
         if not self._options.optimizer or optimizer is None:
             return None
-        kind = training_state.optimizer_kind(optimizer.source)
+        kind = optimizer_kind(optimizer.source)
         return self._checked("optimizer", kind, "load_optimizer_states")
 
     def _checked(self, name: str, kind: str, option: str) -> dict[str, Any] | None:
@@ -126,7 +137,7 @@ class Restoration:
 
     def _group_settings(self) -> dict[int, dict[str, Any]]:
         """The settings to give each parameter group. Its rates go with its scheduler."""
-        optimizer = self._engine.shard_optimizer
+        optimizer = self._run.optimizer
         saved = self._optimizer or (self._scheduler and self._object("optimizer"))
         if optimizer is None or not saved:
             return {}
@@ -135,7 +146,7 @@ class Restoration:
             sources = self._found.match_groups(groups, saved["groups"])
         else:
             sources = {i: i for i in range(len(groups)) if len(groups) == len(saved["groups"])}
-        takes_rates = self._scheduler is not None or self._engine.lr_scheduler is None
+        takes_rates = self._scheduler is not None or self._run.lr_scheduler is None
         return {
             index: {
                 key: value
@@ -148,10 +159,10 @@ class Restoration:
     def _can_keep_window(self) -> bool:
         if self._optimizer is None:
             return False
-        progress, scaler = self._progress, self._engine.loss_scaler
+        progress, scaler = self._progress, self._run.loss_scaler
         resumed = progress.loss_scaler if scaler.dynamic else None
         scale = resumed["scale"] if resumed else scaler.scale
-        fits = progress.window_terms == training_state.window_terms(self._engine, scale)
+        fits = progress.window_terms == window_terms(self._run, scale)
         if progress.has_gradients and not fits:
             _warn(
                 f"{self._reader.path.parent} was saved in the middle of an accumulation window, "
@@ -163,35 +174,37 @@ class Restoration:
     def _ranges(self) -> Iterator[tuple[Record, str, slice]]:
         """All that `apply` reads."""
         parameters = self._found.parameters
-        for piece in self._engine.sharded.pieces():
-            if record := parameters.get(piece.entry):
+        for fragment in self._run.model.fragments():
+            if record := parameters.get(fragment.info):
                 for array in record.arrays if self._optimizer else ["value"]:
                     if array != "shared":
-                        yield record, array, piece.elements
-            if self._keeps_window and (held := self._held_gradient(piece)):
+                        yield record, array, fragment.elements
+            if self._keeps_window and (held := self._held_gradient(fragment)):
                 yield held, "value", slice(None)
-        for entry, elements, _, _ in frozen_elements(self._engine.sharded):
-            if record := parameters.get(entry):
+        for info, elements, _, _ in frozen_elements(self._run.model):
+            if record := parameters.get(info):
                 yield record, "value", elements
 
-    def _piece_state(self, piece: Piece, old: PieceState) -> PieceState:
+    def _fragment_state(self, fragment: Fragment, old: FragmentState) -> FragmentState:
         """The state to restore. It is read into the tensors of the old one, to need no memory."""
-        reader, record, master = self._reader, self._found.parameters.get(piece.entry), old.master
+        reader, record, master = self._reader, self._found.parameters.get(fragment.info), old.master
         if record is None:
-            return PieceState(master, {}, {})
-        elements = self._elements(piece, record, old) if self._optimizer else {}
+            return FragmentState(master, {}, {})
+        elements = self._elements(fragment, record, old) if self._optimizer else {}
         if self._options.custom_load_fn is None:
             for array in ("value", "master") if self._optimizer else ("value",):
                 if array in record.arrays:
-                    reader.read_into(master, record, array, piece.elements)
+                    reader.read_into(master, record, array, fragment.elements)
         else:  # Its weights stand. Where they are the saved ones, the master regains its precision.
             elements.pop(PENDING_MASTER, None)
-            saved, dtype = reader.read(record, "value", piece.elements), piece.entry.flat_dtype
+            saved, dtype = reader.read(record, "value", fragment.elements), fragment.info.flat_dtype
             saved = saved.to(master)
             master = torch.where(saved.to(dtype) == master.to(dtype), saved, master)
-        return PieceState(master, elements, self._shared.get(piece.entry, {}))
+        return FragmentState(master, elements, self._shared.get(fragment.info, {}))
 
-    def _elements(self, piece: Piece, record: Record, old: PieceState) -> dict[str, torch.Tensor]:
+    def _elements(
+        self, fragment: Fragment, record: Record, old: FragmentState
+    ) -> dict[str, torch.Tensor]:
         elements = {}
         for array in record.arrays:
             if array.startswith(STATE_PREFIX):
@@ -201,31 +214,35 @@ class Restoration:
                 flat = old.elements.get(key)
                 if flat is None or flat.dtype != dtype:
                     flat = torch.empty_like(old.master, dtype=dtype)
-                self._reader.read_into(flat, record, array, piece.elements)
+                self._reader.read_into(flat, record, array, fragment.elements)
                 elements[key] = flat
         return elements
 
-    def _held_gradient(self, piece: Piece) -> Record | None:
-        record = self._found.parameters.get(piece.entry)
+    def _had_state(self, fragment: Fragment) -> bool:
+        record = self._found.parameters.get(fragment.info)
+        return bool(self._optimizer and record and len(record.arrays) > 1)
+
+    def _held_gradient(self, fragment: Fragment) -> Record | None:
+        record = self._found.parameters.get(fragment.info)
         return record and self._found.find("held_gradient", record.name)
 
-    def _restore_gradients(self, piece: Piece) -> None:
-        record = self._found.parameters.get(piece.entry)
+    def _restore_gradients(self, fragment: Fragment) -> None:
+        record = self._found.parameters.get(fragment.info)
         if record and "gradient" in record.arrays:
-            piece.bucket.mark_used(piece.index)
-            self._reader.read_into(piece.gradient, record, "gradient", piece.elements)
-        if held := self._held_gradient(piece):
-            self._engine.sharded.reducer.hold_again(piece, self._reader.read(held))
+            fragment.bucket.grad_shard.mark_used(fragment.index)
+            self._reader.read_into(fragment.grad, record, "gradient", fragment.elements)
+        if held := self._held_gradient(fragment):
+            fragment.bucket.local_grads.restore(fragment.index, self._reader.read(held))
 
     def _restore_frozen(self) -> None:
-        for entry, elements, flat, _ in frozen_elements(self._engine.sharded):
-            if record := self._found.parameters.get(entry):
+        for info, elements, flat, _ in frozen_elements(self._run.model):
+            if record := self._found.parameters.get(info):
                 self._reader.read_into(flat, record, "value", elements)
-                parameter = entry.parameter
+                parameter = info.parameter
                 if parameter.layout != torch.strided:
-                    parameter.data = entry.unflatten(flat).to_sparse(layout=parameter.layout)
+                    parameter.data = info.unflatten(flat).to_sparse(layout=parameter.layout)
                 elif not parameter.is_contiguous():  # Then `flat` may be a copy.
-                    parameter.detach().copy_(entry.unflatten(flat))
+                    parameter.detach().copy_(info.unflatten(flat))
 
 
 def _warn(message: str) -> None:

@@ -1,17 +1,20 @@
-"""The host-side channel: every rank hands in one message and receives everyone's."""
+"""All-gathering small Python objects on the host, and naming the rank that does not join."""
 
 import os
+import pickle
 import select
 import struct
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from zerocore.comm.world import get_timeout
+from zerocore.comm.world import Ranks, get_timeout
+from zerocore.errors import RankLostError
 
 # Small enough that a write to a pipe is atomic and never blocks.
 FRAME_BYTES = 512
@@ -61,18 +64,55 @@ class Pipes:
 
 
 class Channel:
-    """Exchanges messages among `ranks`, over gloo or, once `pipes` is set, over those."""
+    """Carries objects among `ranks`, over a gloo group or, once `pipes` is set, over those.
 
-    def __init__(self, ranks: tuple[int, ...], group: dist.ProcessGroup) -> None:
+    A single rank needs no group. `store` must be this channel's alone.
+    """
+
+    def __init__(self, ranks: Ranks, group: Any = None, store: dist.Store | None = None) -> None:
         self.ranks = ranks
+        self.rank = dist.get_rank()
         self.pipes: Pipes | None = None
-        self._group = group
-        self._rank = dist.get_rank()
-        self._store = dist.PrefixStore("zerocore/waiting", group.get_group_store())
+        self.failure: str | None = None  # Once a rank is lost, every later call raises this.
         self.rounds = 0
+        self._group = group
+        self._store = dist.PrefixStore("zerocore/waiting", store or dist.HashStore())
+        self._last_calls = dict.fromkeys(ranks, "initialize")
+
+    @classmethod
+    def outside_torch_distributed(cls, ranks: Ranks, name: str) -> "Channel":
+        """A channel that outlives `destroy_process_group`. Its ranks pass one unused `name`."""
+        if len(ranks) == 1:
+            return cls(ranks)
+        store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        group = dist.ProcessGroupGloo(
+            store, ranks.index(dist.get_rank()), len(ranks), get_timeout()
+        )
+        return cls(ranks, group, store)
+
+    def all_gather_object(
+        self, call: str, value: Any, timeout: float | None = None
+    ) -> dict[int, Any]:
+        """Each rank's value. `call` is what this rank is doing, in the user's words."""
+        if self._group is None:
+            return {self.rank: value}
+        if self.failure is not None:
+            raise RankLostError(self.failure)
+        try:
+            received = self.exchange(pickle.dumps((call, value)), timeout)
+        except NoAnswerError as error:
+            self.failure = self._describe_loss(call, error)
+            raise RankLostError(self.failure) from error.__cause__
+        except KeyboardInterrupt:
+            self.failure = f"Rank {self.rank} was interrupted in {call}. Restart the job."
+            raise
+        values = {}
+        for rank, data in zip(self.ranks, received, strict=True):
+            self._last_calls[rank], values[rank] = pickle.loads(data)
+        return values
 
     def exchange(self, message: bytes, timeout: float | None = None) -> list[bytes]:
-        """Everyone's message, in the order of `ranks`. Raises NoAnswerError."""
+        """Everyone's bytes, in the order of `ranks`. Raises NoAnswerError."""
         self.rounds += 1
         timeout = timeout or get_timeout().total_seconds()
         frame = _LENGTH.pack(len(message)) + message[:_BODY_BYTES].ljust(_BODY_BYTES)
@@ -107,7 +147,7 @@ class Channel:
         return [row.tobytes() for row in everyone.numpy()]
 
     def _answer_roll_call(self) -> None:
-        self._store.set(str(self._rank), str(self.rounds))
+        self._store.set(str(self.rank), str(self.rounds))
 
     def _absent_ranks(self) -> list[int]:
         try:
@@ -121,3 +161,22 @@ class Channel:
             ]
         except RuntimeError:  # The store has gone with the process that held it.
             return []
+
+    def _describe_loss(self, call: str, error: NoAnswerError) -> str:
+        absent = " and ".join(
+            f"rank {rank} (last known call: {self._last_calls[rank]})" for rank in error.ranks
+        )
+        here = f"Rank {self.rank} is in {call}, but"
+        if error.timed_out:
+            return (
+                f"{here} {absent or 'a peer'} did not join within "
+                f"{get_timeout().total_seconds():g} s. A late rank is slow, stuck, or inside a "
+                "collective of the script's own that this rank never reached. If it is only slow, "
+                "raise zerocore.init_distributed(timeout=...)."
+            )
+        if not absent:
+            return f"{here} its peers have exited or given up waiting for it. See their output."
+        return (
+            f"{here} {absent} has exited. If it did not fail, it made fewer calls than this "
+            "rank: give all ranks the same number of batches, and save on all of them."
+        )

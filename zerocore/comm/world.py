@@ -11,6 +11,9 @@ from zerocore.accelerator import get_accelerator
 from zerocore.comm.environment import discover_rank_environment
 from zerocore.errors import ConfigError
 
+#: Global ranks, in ascending order.
+Ranks = tuple[int, ...]
+
 _timeout = timedelta(minutes=30)
 
 
@@ -80,11 +83,16 @@ def get_timeout() -> timedelta:
     return _timeout
 
 
-def ranks_of(group: dist.ProcessGroup | None) -> tuple[int, ...]:
-    """The global ranks of a group, in ascending order. None stands for the whole job."""
+def ranks_of(group: dist.ProcessGroup | None) -> Ranks:
+    """The global ranks of a process group. None stands for the whole job."""
     if group is None:
         return tuple(range(dist.get_world_size()))
     return tuple(sorted(dist.get_process_group_ranks(group)))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """'rank 1', or 'ranks 0, 2'."""
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
 def new_private_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:

@@ -8,7 +8,7 @@ from torch import nn
 
 import zerocore
 from zerocore.zero.backward import backward_pass
-from zerocore.zero.released import ZeroParamStatus
+from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
 
 class _ParameterOffload:

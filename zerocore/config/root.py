@@ -95,7 +95,9 @@ class Config(Section):
     disable_allgather: Flag | None = hint("Updated weights are always all-gathered.")
     graph_harvesting: Flag | None = hint("The update is already fused.")
     data_parallel_size: PositiveCount | None = hint("It follows from the process group.")
-    seq_parallel_communication_data_type: Dtype | None = hint("There is no sequence parallelism.")
+    seq_parallel_communication_data_type: Dtype | None = works(
+        None, "Replaces `communication_data_type` under a sequence-parallel `mpu`. Unset: fp32."
+    )
     use_data_before_expert_parallelism: Flag | None = hint("There is no expert parallelism.")
     vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
     aio: Switch | None = hint("It tunes NVMe offload, which is not in use.")

@@ -4,24 +4,42 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.world import get_local_rank
 from zerocore.config import BatchSizes, Config
 from zerocore.errors import ConfigError
-from zerocore.zero.accumulation import Accumulation
-from zerocore.zero.topology import Topology
+from zerocore.optim.engine_optimizer import EngineOptimizer
+from zerocore.parallel.mesh import data_parallel_group
+from zerocore.train_state import TrainState
 
 
-class EngineSettings:
-    """The part of `Engine` that only reports or changes a setting."""
+def _field(name: str) -> Any:
+    """An attribute of the engine that is one of its TrainState's."""
+    return property(
+        lambda engine: getattr(engine.train_state, name),
+        lambda engine, value: setattr(engine.train_state, name, value),
+    )
 
-    settings: Config
-    batch_sizes: BatchSizes
-    accumulation: Accumulation
-    topology: Topology
-    optimizer: Any
+
+class DeepSpeedApi(nn.Module):
+    """The getters and setters of `Engine`. They keep nothing of their own."""
+
+    train_state: TrainState
+    optimizer: EngineOptimizer | None
     mpu: Any
+
+    global_steps = _field("global_steps")
+    global_samples = _field("global_samples")
+    skipped_steps = _field("skipped_steps")
+    lr_scheduler = _field("lr_scheduler")
+    training_dataloader = _field("loader")
+
+    @property
+    def settings(self) -> Config:
+        """The checked form of `config`."""
+        return self.train_state.config
 
     @property
     def device(self) -> torch.device:
@@ -29,7 +47,7 @@ class EngineSettings:
 
     @property
     def global_rank(self) -> int:
-        return self.topology.rank
+        return self.train_state.mesh.rank
 
     @property
     def local_rank(self) -> int:
@@ -41,19 +59,28 @@ class EngineSettings:
 
     @property
     def dp_world_size(self) -> int:
-        return len(self.topology.data_parallel.ranks)
+        return len(self.train_state.mesh.batch)
+
+    @property
+    def seq_dp_world_size(self) -> int:
+        return len(self.train_state.mesh.shard)
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        return self.train_state.mesh.sequence_parallel_size
 
     @property
     def mp_world_size(self) -> int:
-        return len(self.topology.model_parallel.ranks)
+        return len(self.train_state.mesh.model)
 
     @property
     def micro_steps(self) -> int:
-        return self.accumulation.micro_steps
+        return self.train_state.accumulation.micro_steps
 
     @micro_steps.setter
     def micro_steps(self, count: int) -> None:
-        self.accumulation.resume(count, count % self.accumulation.steps)
+        accumulation = self.train_state.accumulation
+        accumulation.resume(count, count % accumulation.steps)
 
     @property
     def basic_optimizer(self) -> Any:
@@ -62,40 +89,40 @@ class EngineSettings:
 
     @property
     def data_parallel_group(self) -> Any:
-        return dist.group.WORLD if self.mpu is None else self.mpu.get_data_parallel_group()
+        return data_parallel_group(self.mpu)
 
     def get_batch_info(self) -> tuple[int, int, int]:
-        sizes = self.batch_sizes
+        sizes = self.train_state.batch_sizes
         return sizes.total, sizes.micro, sizes.accumulation_steps
 
     def train_batch_size(self) -> int:
-        return self.batch_sizes.total
+        return self.train_state.batch_sizes.total
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        return self.batch_sizes.micro
+        return self.train_state.batch_sizes.micro
 
     def gradient_accumulation_steps(self) -> int:
-        return self.batch_sizes.accumulation_steps
+        return self.train_state.batch_sizes.accumulation_steps
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the global batch by changing the number of micro-batches, between windows."""
-        micro = self.batch_sizes.micro
+        micro = self.train_state.batch_sizes.micro
         steps, remainder = divmod(train_batch_size, micro * self.dp_world_size)
         if remainder or steps < 1:
             raise ConfigError(
                 f"A batch of {train_batch_size} cannot be made of micro-batches of {micro} on "
                 f"{self.dp_world_size} ranks. Use a multiple of {micro * self.dp_world_size}."
             )
-        self.batch_sizes = BatchSizes(train_batch_size, micro, steps)
-        self.accumulation.resize(steps)
+        self.train_state.batch_sizes = BatchSizes(train_batch_size, micro, steps)
+        self.train_state.accumulation.resize(steps)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Record another micro-batch size. The number of micro-batches stays."""
         if micro_batch_size < 1:
             raise ConfigError(f"The micro-batch size is {micro_batch_size}. Use 1 or more.")
-        steps = self.batch_sizes.accumulation_steps
+        steps = self.train_state.batch_sizes.accumulation_steps
         total = micro_batch_size * steps * self.dp_world_size
-        self.batch_sizes = BatchSizes(total, micro_batch_size, steps)
+        self.train_state.batch_sizes = BatchSizes(total, micro_batch_size, steps)
 
     def get_lr(self) -> list[float]:
         """Each parameter group's learning rate."""

@@ -1,99 +1,55 @@
 """The training loop's verbs. The engine wires the parts together, and computes nothing itself."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
 from zerocore.accelerator import get_accelerator
-from zerocore.checkpoint.engine_methods import CheckpointMethods
-from zerocore.config import Config, resolve_batch_sizes
+from zerocore.checkpoint.background import SaveHandle
+from zerocore.checkpoint.checkpointer import Checkpointer
+from zerocore.checkpoint.folder import Folder
+from zerocore.checkpoint.restore import LoadOptions
+from zerocore.config import Config
 from zerocore.data import DataLoader
-from zerocore.engine.compile import CompileMethods
-from zerocore.engine.deepspeed_api import EngineSettings
-from zerocore.engine.report.reporter import Watch
-from zerocore.errors import UsageError
+from zerocore.engine.deepspeed_api import DeepSpeedApi
+from zerocore.engine.report.reporter import Reporter
+from zerocore.errors import UnsupportedError, UsageError
 from zerocore.memory import live
-from zerocore.optim import building
-from zerocore.optim.interface import EngineOptimizer, ShardOptimizer
+from zerocore.optim.engine_optimizer import EngineOptimizer
+from zerocore.parallel.mesh import Mesh
 from zerocore.phases import Phase, phase
 from zerocore.recompute.blocks import Recomputation
-from zerocore.step.loss_scale import LossScaler, autocast_dtype
-from zerocore.step.norm import global_norm
-from zerocore.step.overflow import Precision, Verdict, overflow_policy
-from zerocore.step.skips import SkipWatch
+from zerocore.step.loss_scale import autocast_dtype
 from zerocore.torch_internals import tree_map_only
-from zerocore.zero import parking
-from zerocore.zero.accumulation import Accumulation
+from zerocore.train_state import TrainState
+from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
-from zerocore.zero.model import ShardedModel
-from zerocore.zero.topology import Topology
 
 
-class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
+class Engine(DeepSpeedApi):
     """A model that trains across ranks. `zerocore.initialize` makes it.
 
     Attributes that the engine does not have are looked up on the model.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        settings: Config,
-        config: dict[str, Any],
-        optimizer: Any = None,
-        model_parameters: Any = None,
-        lr_scheduler: Any = None,
-        mpu: Any = None,
-        training_data: Any = None,
-        collate_fn: Any = None,
-    ) -> None:
+    def __init__(self, run: TrainState, config: dict[str, Any], mpu: Any) -> None:
         super().__init__()
-        self.module = model
-        self.training = model.training
-        self.config = config  # As the script gave it. `settings` is the checked form.
-        self.settings = settings
+        self.train_state = run
+        self.module = run.model.module
+        self.training = self.module.training
+        self.config = config  # As the script gave it.
         self.mpu = mpu
-        self.global_steps = self.global_samples = self.skipped_steps = 0
-        self.training_dataloader: DataLoader | None = None
-        self.verdict: Verdict | None = None  # Of the last update.
+        self.optimizer = EngineOptimizer(run.model, run.loss_scaler) if run.optimizer else None
+        self.recomputation = Recomputation(self.module, run.config)
+        self._sharded = run.model
+        self._checkpointer = Checkpointer(run)
         self._step_applied = False
-
-        self.topology = Topology.from_mpu(mpu)
-        self.batch_sizes = resolve_batch_sizes(settings, self.dp_world_size)
-        self.accumulation = Accumulation(
-            self.batch_sizes.accumulation_steps, settings.managed_gradient_accumulation
-        )
-        if training_data is not None:
-            self.training_dataloader = self.deepspeed_io(training_data, collate_fn=collate_fn)
-        self.loss_scaler = LossScaler.from_config(settings)
-        self.skip_watch = SkipWatch(
-            self.loss_scaler,
-            settings.max_consecutive_skips,
-            stop_at_minimum_scale=self.zero_optimization(),
-        )
-        source = building.choose_optimizer(
-            optimizer, model, model_parameters, settings, self.dp_world_size
-        )
-        self.lr_scheduler = building.choose_scheduler(lr_scheduler, source, settings)
-        groups = source.param_groups if source else []
-        self.sharded = ShardedModel(
-            model, groups, settings, self.topology, self.accumulation, self.loss_scaler
-        )
-
-        self.shard_optimizer: ShardOptimizer | None = None
-        self.optimizer: EngineOptimizer | None = None
-        if source is not None:
-            self.shard_optimizer = building.run_on_pieces(
-                source, self.sharded, settings, self._steps_per_epoch
-            )
-            self.optimizer = EngineOptimizer(self.shard_optimizer, self.loss_scaler)
-        self.recomputation = Recomputation(model, settings)
-        self.watch = Watch(self)
-        self.sharded.on_close.callback(self.recomputation.remove)
-        self.sharded.on_close.callback(self.watch.close)
+        run.model.on_rebuild.append(self.recomputation.apply)
+        run.model.on_close.callback(self.recomputation.remove)
+        self._reporter = Reporter(run)
+        run.model.on_close.callback(self._reporter.close)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -106,8 +62,10 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model, in the config's precision."""
         self._check_alive()
-        if "lp_params" in self.sharded.parked:
-            self.sharded.check_on_device("forward()")
+        if "lp_params" in self._sharded.offloaded:
+            self._sharded.check_on_device("forward()")
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._sharded.follow_changes_if_idle()
         fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
@@ -117,12 +75,12 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for a script that calls `backward` on it itself."""
-        return self._scaled(loss, self.loss_scaler.scale)
+        self._check_trains("backward")
+        return self._scaled(loss, self.train_state.loss_scaler.scale)
 
     def _scaled(self, loss: torch.Tensor, scale: float) -> torch.Tensor:
         """Tells the gradient path of `scale`, so that it stays the one place that divides."""
-        self._check_trains("backward")
-        scaler, reducer = self.loss_scaler, self.sharded.reducer
+        scaler, reducer = self.train_state.loss_scaler, self._sharded.reducer
 
         def announce(gradient: torch.Tensor) -> None:
             backward_pass.loss_scales[id(scaler)] = scale
@@ -140,84 +98,71 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise UsageError(f"backward needs a scalar loss, but got {found}. Pass `loss.mean()`.")
-        steps = self.accumulation.steps if scale_wrt_gas else 1
+        self._check_trains("backward")
+        self._sharded.follow_changes_if_idle()
+        run = self.train_state
+        steps = run.accumulation.steps if scale_wrt_gas else 1
         with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
             # Tensors outside any engine get the window's share too, as under DeepSpeed.
-            self._scaled(loss, self.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
+            self._scaled(loss, run.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
         share = loss / steps
-        self.watch.note_loss(share.detach())
+        self._reporter.note_loss(share.detach())
         return share
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At the end of a window, update the weights unless the policy skips."""
         self._check_trains("step")
-        if not self.accumulation.syncing:
+        if not self.train_state.accumulation.syncing:
             raise UsageError("step() cannot be called inside no_sync(). Call it after the block.")
         self._step_applied = False
-        if self.accumulation.is_boundary:
-            self._raise_save_errors()
+        if self.train_state.accumulation.is_boundary:
+            self._sharded.follow_changes(in_step=True)
+            self._checkpointer.raise_save_errors()
             with self._phase("optimizer"):
                 self._update(lr_kwargs or {})
-            self.watch.after_update()
-        self.accumulation.micro_steps += 1
+            self._reporter.after_update()
+        self.train_state.accumulation.micro_steps += 1
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
-        assert self.shard_optimizer is not None and self.optimizer is not None
-        model = self.sharded
-        model.complete_gradients()
-        self.verdict = verdict = overflow_policy(
-            global_norm(model),
-            self.loss_scaler.scale,
-            self.settings.gradient_clipping,
-            self._precision(),
-            self.settings.bf16.check_grad_overflow,
-        )
+        assert self.optimizer is not None
+        verdict = self.train_state.judge_step()
         self._step_applied, self.optimizer.overflow = verdict.apply, not verdict.apply
-        self.global_steps += 1
-        self.global_samples += self.batch_sizes.total
-        self.skipped_steps += not verdict.apply
-        try:
-            self.skip_watch.observe(verdict, model, self.global_steps)
-            if verdict.apply:
-                self.shard_optimizer.update(verdict.multiplier)
-                model.refresh_weights("step")
-        finally:
-            model.reducer.clear()
+        self.train_state.finish_step(verdict)
         if verdict.apply and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, except in the middle of a window, which is the engine's to finish."""
-        self.sharded.reducer.zero_grad()
+        self._sharded.reducer.zero_grad()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """A block in which backward only accumulates on this rank. Stages 0 and 1."""
         if self.zero_optimization_partition_gradients():
             raise UsageError(
-                f"no_sync() needs whole gradients, which stage {self.sharded.stage} does not keep. "
-                "Remove it, or use stage 0 or 1."
+                f"no_sync() needs whole gradients, which stage {self._sharded.stage} does not "
+                "keep. Remove it, or use stage 0 or 1."
             )
-        if not self.accumulation.syncing:
+        if not self.train_state.accumulation.syncing:
             raise UsageError("no_sync() cannot be nested. Remove the inner one.")
-        self.accumulation.syncing = False
+        self.train_state.accumulation.syncing = False
         try:
             yield
         finally:
-            self.accumulation.syncing = True
+            self.train_state.accumulation.syncing = True
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
-        return self.accumulation.is_boundary
+        return self.train_state.accumulation.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Decide that by hand, from the next backward until this is called again."""
-        if not self.accumulation.managed:
+        if not self.train_state.accumulation.managed:
             raise UsageError(
                 "With managed_gradient_accumulation false every step() updates, so there is no "
                 "boundary to set. Call step() only where you want one."
             )
-        self.accumulation.forced_boundary = bool(is_boundary)
+        self.train_state.accumulation.forced_boundary = bool(is_boundary)
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
@@ -225,9 +170,10 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
 
     def get_global_grad_norm(self) -> torch.Tensor | None:
         """The last update's gradient norm, unscaled and before clipping; None before the first."""
-        if self.verdict is None or not self.settings.zero_optimization.compute_grad_norm:
+        verdict = self.train_state.verdict
+        if verdict is None or not self.settings.zero_optimization.compute_grad_norm:
             return None
-        return torch.full((), self.verdict.norm, dtype=torch.float64, device=self.device).float()
+        return torch.full((), verdict.norm, dtype=torch.float64, device=self.device).float()
 
     def deepspeed_io(
         self,
@@ -240,23 +186,113 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         num_local_io_workers: int | None = None,
     ) -> DataLoader:
         """A loader of this rank's share of `dataset`. It shuffles on the "train" route."""
-        return DataLoader(
+        return make_loader(
             dataset,
-            batch_size or self.batch_sizes.micro,
-            rank=self.topology.data_parallel.ranks.index(self.global_rank),
-            world_size=self.dp_world_size,
+            batch_size or self.train_state.batch_sizes.micro,
+            self.settings,
+            self.train_state.mesh,
+            pin_memory,
+            shuffle=route == "train",
             collate_fn=collate_fn,
             sampler=data_sampler,
-            shuffle=route == "train",
-            drop_last=self.settings.dataloader_drop_last,
             num_workers=num_local_io_workers or 0,
-            pin_memory=pin_memory and self.device.type != "cpu",
         )
+
+    def save_checkpoint(
+        self,
+        save_dir: Folder,
+        tag: Any = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        async_save: bool = False,
+        keep_last: int | None = None,
+    ) -> bool | SaveHandle:
+        """Save all training state under `save_dir`/`tag`, by default `global_step<N>`.
+
+        Returns True once the checkpoint is published. With `async_save` it returns a handle, as
+        soon as the state is copied. `keep_last` then deletes all but that many of the last tags.
+        """
+        options = save_latest, exclude_frozen_parameters, async_save, keep_last
+        return self._checkpointer.save(save_dir, tag, client_state, *options)
+
+    def load_checkpoint(
+        self,
+        load_dir: Folder,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+        *,
+        trust_pickles: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Load `tag`, by default the latest, whatever shape of job saved it.
+
+        Returns the manifest's path and the `client_state`, or (None, None) if there is no
+        `latest`. `trust_pickles` lets objects in the checkpoint run code as they are rebuilt.
+        """
+        options = LoadOptions(
+            strict=load_module_strict,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            progress=not load_module_only,
+            custom_load_fn=custom_load_fn,
+        )
+        return self._checkpointer.load(load_dir, tag, options, trust_pickles)
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the module's `state_dict` with `torch.save`. Returns whether it was written."""
+        return self._checkpointer.save_16bit_model(
+            save_dir, save_filename, exclude_frozen_parameters
+        )
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """The full `state_dict` on the first rank, and None elsewhere. accelerate calls this."""
+        call = "_zero3_consolidated_16bit_state_dict"
+        return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.module._compiled_call_impl is not None
+
+    def compile(  # type: ignore[override]
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compile the model in place, with `torch.compile(backend, **compile_kwargs)`.
+
+        Gradients are reduced by hooks on the parameters, which stay outside the compiled graph.
+        """
+        if self._sharded.stage == 3:
+            raise UnsupportedError(
+                "engine.compile() cannot be used at stage 3, where weights are gathered and freed "
+                "in the middle of forward. Use stage 0, 1 or 2, or leave the call out."
+            )
+        if schedule is not None or compiled_autograd_enabled:
+            raise UnsupportedError(
+                "engine.compile() supports neither DeepCompile's `schedule` nor compiled autograd. "
+                "Leave those arguments out."
+            )
+        if not self.is_compiled:
+            self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
 
     def flush(self) -> None:
         """Put any update that ZenFlow still has pending into the weights. All ranks call it."""
-        if self.shard_optimizer is not None:
-            self.shard_optimizer.flush()
+        if self.train_state.optimizer is not None:
+            self.train_state.optimizer.flush()
 
     def offload_states(
         self,
@@ -272,19 +308,19 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         self._check_alive()
         if getattr(device, "value", device) != "cpu":
             raise UsageError(f'offload_states moves state only to "cpu", not to {device!r}.')
-        parking.park(self.sharded, include, pin_memory)
+        offload_states.offload_states(self._sharded, include, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Undo `offload_states`."""
-        parking.unpark(self.sharded)
+        offload_states.reload_states(self._sharded)
 
     def empty_partition_cache(self) -> None:
-        """Give cached device memory back. No weights stay gathered between calls."""
+        """Give cached device memory back. No weights stay unsharded between calls."""
         get_accelerator().empty_cache()
 
     def memory_report(self) -> Any:
         """The memory that this rank holds now, in the planner's categories."""
-        return live.memory_report(self.sharded)
+        return live.memory_report(self._sharded)
 
     def destroy(self) -> None:
         """Remove the hooks and free the training state. At stage 3 all ranks must call it.
@@ -293,27 +329,18 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
         another `initialize`.
         """
         try:
-            self._finish_saves()
+            self._checkpointer.close()
         finally:
-            self.sharded.close()
+            self._sharded.close()
             get_accelerator().empty_cache()
 
     @contextmanager
     def _phase(self, name: Phase) -> Iterator[None]:
-        with phase(name), live.explain_out_of_memory(self.sharded, self.settings, name):
+        with phase(name), live.explain_out_of_memory(self._sharded, self.settings, name):
             yield
 
-    def _steps_per_epoch(self) -> int | None:
-        loader = self.training_dataloader
-        if loader is None or not isinstance(loader.dataset, Sized):
-            return None
-        return max(1, len(loader) // self.accumulation.steps)
-
-    def _precision(self) -> Precision:
-        return "fp16" if self.fp16_enabled() else "bf16" if self.bfloat16_enabled() else "fp32"
-
     def _check_alive(self) -> None:
-        if self.sharded.is_closed:
+        if self._sharded.is_closed:
             raise UsageError(
                 "This engine was destroyed, or a later `initialize` took over its parameters. "
                 "Use the newer engine, or call `initialize` again."
@@ -321,12 +348,27 @@ class Engine(EngineSettings, CheckpointMethods, CompileMethods, nn.Module):
 
     def _check_trains(self, call: str) -> None:
         self._check_alive()
-        self.sharded.check_on_device(f"{call}()")
+        self._sharded.check_on_device(f"{call}()")
         if self.optimizer is None:
             raise UsageError(
                 f"{call}() needs an optimizer. Pass one to `initialize`, or add an "
                 '"optimizer" section to the config.'
             )
+
+
+def make_loader(
+    dataset: Any, batch_size: int, config: Config, mesh: Mesh, pin: bool = True, **options: Any
+) -> DataLoader:
+    """A loader of this rank's share. Ranks that split one sequence get the same samples."""
+    return DataLoader(
+        dataset,
+        batch_size,
+        rank=mesh.batch.index(mesh.rank),
+        world_size=len(mesh.batch),
+        drop_last=config.dataloader_drop_last,
+        pin_memory=pin and get_accelerator().device().type != "cpu",
+        **options,
+    )
 
 
 def _to_half(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,27 @@
 """`initialize`, and the command-line flags that go with it."""
 
 import argparse
+from collections.abc import Sized
 from typing import Any
 
 from torch import nn
 
 from zerocore.comm.world import init_distributed
-from zerocore.config import load_config, read_config
+from zerocore.config import load_config, read_config, resolve_batch_sizes
 from zerocore.data import DataLoader
-from zerocore.engine.engine import Engine
+from zerocore.engine.engine import Engine, make_loader
 from zerocore.engine.report.summary import describe
 from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.log import logger
-from zerocore.optim.interface import EngineOptimizer
-from zerocore.zero.construction import end_construction
+from zerocore.optim.building import OptimizerFactory, choose_optimizer, choose_scheduler
+from zerocore.optim.engine_optimizer import EngineOptimizer
+from zerocore.parallel.mesh import Mesh, world_control
+from zerocore.step.loss_scale import LossScaler
+from zerocore.step.skips import SkipWatch
+from zerocore.train_state import TrainState
+from zerocore.zero.grads.accumulation import Accumulation
+from zerocore.zero.model import ShardedModel
+from zerocore.zero.stage3.init import end_construction
 
 
 def initialize(
@@ -51,19 +59,36 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
 
     end_construction()
-    engine = Engine(
-        model,
-        settings,
-        read_config(source),
-        optimizer,
-        model_parameters,
-        lr_scheduler,
-        mpu,
-        training_data,
-        collate_fn,
+    mesh, control = Mesh.from_mpu(mpu), world_control("initialize")
+    sizes = control.run(lambda: resolve_batch_sizes(settings, len(mesh.batch)))
+    accumulation = Accumulation(sizes.accumulation_steps, settings.managed_gradient_accumulation)
+    loader = None
+    if training_data is not None:
+        loader = make_loader(
+            training_data, sizes.micro, settings, mesh, shuffle=True, collate_fn=collate_fn
+        )
+
+    def steps_per_epoch() -> int | None:
+        if loader is None or not isinstance(loader.dataset, Sized):
+            return None
+        return max(1, len(loader) // accumulation.steps)
+
+    chosen = control.run(lambda: choose_optimizer(optimizer, model, model_parameters, settings))
+    scheduler = control.run(lambda: choose_scheduler(lr_scheduler, chosen, settings))
+    factory = (
+        OptimizerFactory(chosen, settings, len(mesh.shard), steps_per_epoch) if chosen else None
     )
-    if engine.global_rank == 0:
-        for line in describe(engine):
+    scaler = LossScaler.from_config(settings)
+    skip_watch = SkipWatch(
+        scaler,
+        settings.max_consecutive_skips,
+        stop_at_minimum_scale=settings.zero_optimization.stage > 0,
+    )
+    sharded = ShardedModel(model, settings, mesh, factory, accumulation, scaler)
+    run = TrainState(sharded, sizes, accumulation, scaler, skip_watch, scheduler, loader)
+    engine = Engine(run, read_config(source), mpu)
+    if mesh.rank == 0:
+        for line in describe(run, engine.recomputation.summary):
             logger.info(line)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from zerocore.errors import UsageError
-from zerocore.zero.released import full_shape
+from zerocore.zero.stage3.sharded_param import full_shape
 
 _CAVEAT = (
     "Activations are left out, and they often outweigh all of this. `zerocore plan` counts them."

@@ -12,9 +12,9 @@ from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown, show_size, show_table
 from zerocore.recompute.replay import host_storages
+from zerocore.torch_internals import as_plain_tensors
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.released import as_plain_tensors
-from zerocore.zero.sharded_weights import ShardedWeights
+from zerocore.zero.store import Category, Tier
 
 _HEADING = "zerocore: out of memory in"
 
@@ -45,10 +45,10 @@ def memory_report(model: ShardedModel) -> MemoryReport:
     host: Counter[str] = Counter(activations=sum(each.nbytes() for each in host_storages))
     seen = set()
     with as_plain_tensors():
-        for category, tensor, is_offloaded in _holdings(model):
+        for category, tier, tensor in _holdings(model):
             if tensor.layout == torch.strided and tensor.nbytes and tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())
-                on_host = is_offloaded or tensor.device.type != model.device.type
+                on_host = tier is Tier.HOST or tensor.device.type != model.device.type
                 (host if on_host else device)[category] += tensor.nbytes
 
     accelerator = get_accelerator()
@@ -73,44 +73,30 @@ def explain_out_of_memory(model: ShardedModel, config: Config, call: str) -> Ite
                 advice = "It is the host that is full. Offload less, or use more hosts."
             # One argument, since libraries that retry with a smaller batch look for that.
             error.args = (
-                f"{error}\n\n{_HEADING} {call} on rank {model.topology.rank}, which holds:\n"
+                f"{error}\n\n{_HEADING} {call} on rank {model.mesh.rank}, which holds:\n"
                 f"{report}\n{advice} `zerocore plan` compares the options without a GPU.",
             )
         raise
 
 
-def _holdings(model: ShardedModel) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Each tensor with its category and whether it is offloaded. An alias comes after its owner."""
-    bucketed = {entry for weights in model.weights for entry in weights.entries}
-    for weights in model.weights:
-        yield "weights", weights.kept, weights.is_on_host
-        for buffer in weights.buffers() if isinstance(weights, ShardedWeights) else ():
-            yield "buffers", buffer, False
-    unbucketed = (entry.parameter for entry in model.entries if entry not in bucketed)
-    for tensor in (*unbucketed, *model.module.buffers()):
-        yield "weights", tensor, False
-
+def _holdings(model: ShardedModel) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
+    """Each tensor with its category and tier. An alias comes after the tensor that it is of."""
     for bucket in model.buckets:
-        offload = bucket.weights.plan.offload
-        yield "gradients", bucket.gradient, offload.gradient
-        if bucket.master is not bucket.owned_weights:
-            yield "optimizer", bucket.master, offload.state
-        if bucket.updated_weights is not bucket.owned_weights:
-            yield "buffers", bucket.updated_weights, offload.state
-        for piece in bucket.pieces:
-            for value in filter(torch.is_tensor, piece.state.values()):
-                yield "optimizer", value, offload.state
-            waiting = piece.entry.parameter.grad
-            if waiting is not None and not _is_view_of(waiting, bucket.gradient):
-                yield "gradients", waiting, False
-    yield from (("gradients", each, False) for each in model.reducer.local_sums())
-    yield from (("buffers", each, False) for each in model.reducer.buffers())
+        yield from ((each.category, each.tier, tensor) for each, tensor in bucket.store.allocated())
+        yield from (("buffers", Tier.DEVICE, each) for each in bucket.unsharded_buffers())
+    bucketed = {info for bucket in model.buckets for info in bucket.plan.infos}
+    unbucketed = (info.parameter for info in model.infos if info not in bucketed)
+    yield from (("weights", Tier.DEVICE, each) for each in (*unbucketed, *model.module.buffers()))
+
+    for bucket in model.trained_buckets:
+        # At stage 0 `.grad` may be a view of the gradient shard.
+        waiting = () if model.reducer.visible else (i.parameter.grad for i in bucket.plan.infos)
+        for gradient in (*waiting, bucket.local_grads.sum):
+            if gradient is not None:
+                yield "gradients", Tier.DEVICE, gradient
+    yield from (("buffers", Tier.DEVICE, each) for each in model.reducer.buffers())
     if model.optimizer is not None:
-        yield from model.optimizer.holdings()
-
-
-def _is_view_of(tensor: torch.Tensor, buffer: torch.Tensor) -> bool:
-    return not tensor.is_sparse and tensor.untyped_storage() is buffer.untyped_storage()
+        yield from model.optimizer.other_tensors()
 
 
 def _advise(report: MemoryReport, model: ShardedModel, config: Config, call: str) -> str:
@@ -125,7 +111,7 @@ def _advise(report: MemoryReport, model: ShardedModel, config: Config, call: str
         )
 
     for_state = []
-    if zero.stage < 3 and len(model.coordinator.ranks) > 1:
+    if zero.stage < 3 and len(model.mesh.shard) > 1:
         for_state.append(f"Set zero_optimization.stage to {max(zero.stage + 1, 2)}.")
     if model.device.type != "cpu":
         if zero.offload_optimizer.device == "none":

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerocore.errors import UsageError
-from zerocore.zero.released import full_shape
+from zerocore.zero.stage3.sharded_param import full_shape
 
 ModelSource = str | Path | nn.Module | Callable[[], nn.Module]
 #: One sample's shape, as (3, 224, 224), 512 or "3x224x224:float16"; or an example batch.

@@ -27,7 +27,7 @@ from zerocore.memory.remedies import Limits, checked, find_remedies, largest_mic
 from zerocore.memory.report import Plan
 from zerocore.memory.tracing import Loss, Trace
 from zerocore.torch_internals import DataDependentOutputException, DynamicOutputShapeException
-from zerocore.zero.released import full_shape
+from zerocore.zero.stage3.sharded_param import full_shape
 
 _GPU_RESERVE = 0.1  # The share of a GPU that is left for what a plan cannot see.
 _SIZING_KEYS = ("fp16.enabled", "bf16.enabled", "zero_optimization.", "gradient_accumulation")
@@ -161,8 +161,8 @@ def _try_trace(job: Job, config: Config) -> tuple[Trace | None, str | None]:
 
 
 def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
-    zero, entries = config.zero_optimization, job.state(config).entries
-    dtypes = sorted({str(entry.dtype).removeprefix("torch.") for entry in entries})
+    zero, infos = config.zero_optimization, job.state(config).planned.infos
+    dtypes = sorted({str(info.dtype).removeprefix("torch.") for info in infos})
     switches = {
         "optimizer offload": zero.offload_optimizer.device == "cpu",
         "parameter offload": zero.offload_param.device == "cpu",
@@ -170,7 +170,7 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     }
     settings = [f"stage {zero.stage}", *(name for name, is_on in switches.items() if is_on)]
     return (
-        f"{type(job.model).__name__}: {sum(entry.shape.numel() for entry in entries):,} parameters "
+        f"{type(job.model).__name__}: {sum(info.shape.numel() for info in infos):,} parameters "
         f"in {' and '.join(dtypes)}, on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
         f"({job.ranks_per_host} per host)\n{', '.join(settings)}; "
         f"{batch.accumulation_steps} micro-batch(es) of {batch.micro}"

@@ -2,9 +2,9 @@
 
 Note [Marks]
 ------------
-A *mark* is a moment at which an engine may gather, release or reduce something. The trace gives the
-most that the model itself holds at each mark and from there to the next. It is the same at every
-stage, and has the same marks at every batch size, so one trace serves many configs.
+A *mark* is a moment at which an engine may unshard, reshard or reduce something. The trace gives
+the most that the model itself holds at each mark and from there to the next. It is the same at
+every stage, and has the same marks at every batch size, so one trace serves many configs.
 """
 
 import logging

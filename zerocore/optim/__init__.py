@@ -1,1 +1,1 @@
-"""Optimizers that update this rank's pieces of the parameters, and learning-rate schedules."""
+"""Optimizers that update this rank's fragments of the parameters, and learning-rate schedules."""

@@ -8,8 +8,12 @@ import torch
 
 from zerocore.errors import ConfigError
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
-from zerocore.optim.interface import ShardOptimizer, forbid_direct_step
-from zerocore.zero.bucket import Piece
+from zerocore.optim.engine_optimizer import forbid_direct_step
+from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.params import Fragment
+from zerocore.zero.store import Tier, state_name
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FusedAdam(torch.optim.Adam):
@@ -88,28 +92,30 @@ def adam_settings(group: dict[str, Any]) -> AdamSettings:
 
 
 class ShardAdam(ShardOptimizer):
-    """Unscales, clips, steps and writes the 16-bit weights, in one pass over each piece."""
+    """Unscales, clips, steps and writes the 16-bit weights, in one pass over each fragment."""
 
     def update(self, multiplier: float) -> None:
-        if not any(bucket.weights.plan.offload.state for bucket in self.model.buckets):
-            self._step(self.model.used_pieces(), multiplier)
+        if self.model.optimizer_tier is Tier.DEVICE:
+            self._step(self.model.used_fragments(), multiplier)
             return
-        for bucket in self.model.buckets:  # Each travels to the device while the next computes.
-            self._step(bucket.used_pieces(), multiplier)
-            bucket.start_publishing()
+        for bucket in self.model.trained_buckets:
+            self._step(bucket.used_fragments(), multiplier)
+            if bucket.param_copy is not None:  # It travels to the device while the next computes.
+                bucket.param_copy.write_back()
 
-    def _step(self, used: Iterable[Piece], multiplier: float) -> None:
-        for group, pieces in self.by_group(used):
-            if segments := [_advance(piece) for piece in pieces]:
+    def _step(self, used: Iterable[Fragment], multiplier: float) -> None:
+        for group, fragments in self.by_group(used):
+            if segments := [_advance(fragment) for fragment in fragments]:
                 ops_for(segments[0].master.device).adam(segments, adam_settings(group), multiplier)
 
 
-def _advance(piece: Piece) -> AdamSegment:
-    state = piece.state
+def _advance(fragment: Fragment) -> AdamSegment:
+    state = fragment.state
     if not state:
-        zeros = torch.zeros_like(piece.master)
-        state.update(step=0, exp_avg=zeros, exp_avg_sq=zeros.clone())
+        state["step"] = 0
+        for key in MOMENTS:
+            state[key] = fragment.bucket.store.fragments(state_name(key))[fragment.index].zero_()
     state["step"] = step = int(state["step"]) + 1
     return AdamSegment(
-        piece.master, piece.gradient, state["exp_avg"], state["exp_avg_sq"], piece.weight, step
+        fragment.master, fragment.grad, state["exp_avg"], state["exp_avg_sq"], fragment.weight, step
     )

@@ -1,4 +1,4 @@
-"""Running any `torch.optim` optimizer on this rank's pieces."""
+"""Running any `torch.optim` optimizer on this rank's fragments."""
 
 import copy
 import inspect
@@ -13,10 +13,11 @@ from torch import optim
 from zerocore.accelerator import get_accelerator
 from zerocore.errors import UnsupportedError
 from zerocore.op_builder import ops_for
-from zerocore.optim.interface import ShardOptimizer
 from zerocore.optim.lion import Lion
-from zerocore.zero.bucket import Piece, adopt_edits
 from zerocore.zero.model import ShardedModel
+from zerocore.zero.optimizer import ShardOptimizer, follow_edits
+from zerocore.zero.params import Fragment
+from zerocore.zero.store import MASTER, PARAM_COPY
 
 _ELEMENTWISE = (
     Lion,
@@ -26,9 +27,9 @@ _ELEMENTWISE = (
 
 
 class TorchAdapter(ShardOptimizer):
-    """Lends the pieces to the optimizer for the length of its own `step`.
+    """Lends the fragments to the optimizer for the length of its own `step`.
 
-    An element-wise optimizer gets flat pieces. Any other gets whole tensors in their own shape,
+    An element-wise optimizer gets flat fragments. Any other gets whole tensors in their own shape,
     which only stage 0, or a single rank, has.
     """
 
@@ -38,7 +39,7 @@ class TorchAdapter(ShardOptimizer):
 
     @staticmethod
     def check(source: optim.Optimizer, shards_state: bool) -> None:
-        """Refuse an optimizer that cannot run on pieces, before the model is touched."""
+        """Refuse an optimizer that cannot run on fragments, before the model is touched."""
         name = type(source).__name__
         closure = inspect.signature(type(source).step).parameters.get("closure")
         if isinstance(source, optim.SparseAdam):
@@ -55,50 +56,49 @@ class TorchAdapter(ShardOptimizer):
             )
 
     def update(self, multiplier: float) -> None:
-        by_group = [pieces for _, pieces in self.by_group(self.model.used_pieces())]
-        everything = [piece for pieces in by_group for piece in pieces]
+        by_group = [fragments for _, fragments in self.by_group(self.model.used_fragments())]
+        everything = [fragment for fragments in by_group for fragment in fragments]
         if not everything:
             return
-        gradients = [piece.gradient.to(piece.master.dtype) for piece in everything]
+        gradients = [fragment.grad.to(fragment.master.dtype) for fragment in everything]
         if multiplier != 1:
             ops_for(gradients[0].device).scale(gradients, multiplier)
 
-        with_copies = [
-            b for b in self.model.buckets if b.used and b.master is not b.updated_weights
-        ]
-        for bucket in with_copies:
-            adopt_edits(bucket.master, bucket.updated_weights)
+        stores = (bucket.store for bucket in self.model.trained_buckets if bucket.grad_shard.used)
+        with_masters = [store for store in stores if MASTER in store.declared]
+        for store in with_masters:
+            follow_edits(store[MASTER], store.shard(PARAM_COPY))
         stand_ins, states = {}, {}
-        for piece, gradient in zip(everything, gradients, strict=True):
-            stand_ins[piece] = stand_in = self._shaped(piece, piece.master)
-            stand_in.grad = self._shaped(piece, gradient)
-            states[stand_in] = self._lend_state(piece)
+        for fragment, gradient in zip(everything, gradients, strict=True):
+            stand_ins[fragment] = stand_in = self._shaped(fragment, fragment.master)
+            stand_in.grad = self._shaped(fragment, gradient)
+            states[stand_in] = self._lend_state(fragment)
         with _lent(self.source, [[stand_ins[p] for p in each] for each in by_group], states):
             self.source.step()
-            for piece, stand_in in stand_ins.items():
-                self._take_back(piece, stand_in, self.source.state[stand_in])
-        for bucket in with_copies:
-            bucket.updated_weights.copy_(bucket.master)
+            for fragment, stand_in in stand_ins.items():
+                self._take_back(fragment, stand_in, self.source.state[stand_in])
+        for store in with_masters:
+            store.shard(PARAM_COPY).copy_(store[MASTER])
 
-    def _shaped(self, piece: Piece, flat: torch.Tensor) -> torch.Tensor:
-        return flat.detach() if self._is_elementwise else piece.entry.unflatten(flat)
+    def _shaped(self, fragment: Fragment, flat: torch.Tensor) -> torch.Tensor:
+        return flat.detach() if self._is_elementwise else fragment.info.unflatten(flat)
 
-    def _lend_state(self, piece: Piece) -> dict[str, Any]:
-        if not piece.state and isinstance(self.source, optim.Adagrad):
+    def _lend_state(self, fragment: Fragment) -> dict[str, Any]:
+        if not fragment.state and isinstance(self.source, optim.Adagrad):
             # Some versions of torch make this state only in the constructor.
             start = self.source.defaults["initial_accumulator_value"]
-            return {"step": torch.tensor(0.0), "sum": torch.full_like(piece.master, start)}
+            return {"step": torch.tensor(0.0), "sum": torch.full_like(fragment.master, start)}
         return {
-            key: self._shaped(piece, value) if piece.is_per_element(value) else value
-            for key, value in piece.state.items()
+            key: self._shaped(fragment, value) if fragment.is_per_element(value) else value
+            for key, value in fragment.state.items()
         }
 
-    def _take_back(self, piece: Piece, stand_in: torch.Tensor, state: dict[str, Any]) -> None:
-        if stand_in.data_ptr() != piece.master.data_ptr():  # The optimizer has set `.data`.
-            piece.master.copy_(piece.entry.flatten(stand_in))
+    def _take_back(self, fragment: Fragment, stand_in: torch.Tensor, state: dict[str, Any]) -> None:
+        if stand_in.data_ptr() != fragment.master.data_ptr():  # The optimizer has set `.data`.
+            fragment.master.copy_(fragment.info.flatten(stand_in))
         for key, value in state.items():
             is_shaped = torch.is_tensor(value) and value.shape == stand_in.shape and key != "step"
-            piece.state[key] = piece.entry.flatten(value) if is_shaped else value
+            fragment.state[key] = fragment.info.flatten(value) if is_shaped else value
 
 
 @contextmanager
@@ -144,8 +144,8 @@ def _acts_elementwise(optimizer: optim.Optimizer) -> bool:
         for group in optimizer.param_groups:
             whole = change(group, slice(48), (6, 8))
             parts = slice(0, 11), slice(11, 11), slice(11, 48)
-            pieces = torch.cat([change(group, part, start[part].shape) for part in parts])
-            if not whole.any() or not torch.allclose(whole, pieces, rtol=1e-4, atol=1e-6):
+            sliced = torch.cat([change(group, part, start[part].shape) for part in parts])
+            if not whole.any() or not torch.allclose(whole, sliced, rtol=1e-4, atol=1e-6):
                 return False
     except Exception:  # Whatever cannot take a flat tensor needs whole ones.
         return False

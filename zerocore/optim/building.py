@@ -1,4 +1,4 @@
-"""From the arguments of `initialize` and the config, to an optimizer that runs on pieces."""
+"""From the arguments of `initialize` and the config, to an optimizer that runs on fragments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from torch import nn
 
 from zerocore.config import Config
 from zerocore.errors import ConfigError
-from zerocore.optim.adam import FusedAdam, ShardAdam, is_fusable
+from zerocore.optim import zenflow
+from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, is_fusable
 from zerocore.optim.adapter import TorchAdapter
-from zerocore.optim.interface import (
+from zerocore.optim.engine_optimizer import (
     EngineOptimizer,
-    ShardOptimizer,
     forbid_direct_load,
     forbid_direct_step,
     warn_of_empty_state,
@@ -20,12 +20,14 @@ from zerocore.optim.interface import (
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 from zerocore.optim.schedules import build_scheduler
-from zerocore.optim.zenflow import ZenFlow
 from zerocore.zero.model import ShardedModel
+from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.plan import BucketPlan, declare_buffers
+from zerocore.zero.store import Buffer
 
 
 def choose_optimizer(
-    given: Any, model: nn.Module, model_parameters: Any, config: Config, ranks: int
+    given: Any, model: nn.Module, model_parameters: Any, config: Config
 ) -> torch.optim.Optimizer | None:
     """The script's optimizer, else the result of its factory, else the config's, else None."""
     if isinstance(given, EngineOptimizer):
@@ -46,34 +48,69 @@ def choose_optimizer(
             f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a "
             "function that makes one from the parameters."
         )
-    if config.zero_optimization.zenflow is not None and not is_fusable(optimizer):
-        raise ConfigError(
-            f"zero_optimization.zenflow needs Adam or AdamW, without amsgrad, maximize or step "
-            f"hooks, but the optimizer is {type(optimizer).__name__}. Change it, or remove zenflow."
-        )
-    if not is_fusable(optimizer):
-        TorchAdapter.check(optimizer, config.zero_optimization.stage > 0 and ranks > 1)
     return optimizer
 
 
-def run_on_pieces(
-    optimizer: torch.optim.Optimizer,
-    model: ShardedModel,
-    config: Config,
-    steps_per_epoch: Callable[[], int | None],
-) -> ShardOptimizer:
-    """The fused op where it applies, and otherwise the optimizer's own `step`."""
-    # torch's schedulers warn unless they see this, and the fused op never sets it.
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-    shards: ShardOptimizer
-    if (zenflow := config.zero_optimization.zenflow) is not None:
-        shards = ZenFlow(optimizer, model, zenflow, steps_per_epoch)
-    else:
-        shards = (ShardAdam if is_fusable(optimizer) else TorchAdapter)(optimizer, model)
-    model.on_close.enter_context(optimizer.register_step_pre_hook(forbid_direct_step))
-    model.on_close.enter_context(optimizer.register_load_state_dict_pre_hook(forbid_direct_load))
-    model.on_close.enter_context(optimizer.register_state_dict_pre_hook(warn_of_empty_state))
-    return shards
+class OptimizerFactory:
+    """Runs an optimizer on fragments: on the fused op where that applies, else by its own step."""
+
+    def __init__(
+        self,
+        source: torch.optim.Optimizer,
+        config: Config,
+        ranks: int,
+        steps_per_epoch: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        self.source = source
+        self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
+        self._zenflow = config.zero_optimization.zenflow
+        self._worker: zenflow.Worker | None = None
+        self._is_guarded = False
+
+    def check(self) -> None:
+        """Refuse what `build` could not make."""
+        self.check_optimizer()
+        if self._zenflow is not None:
+            zenflow.steps_between_selections(self._zenflow, self._steps_per_epoch())
+
+    def check_optimizer(self) -> None:
+        """Refuse an optimizer that cannot run on fragments."""
+        if is_fusable(self.source):
+            return
+        if self._zenflow is not None:
+            raise ConfigError(
+                "zero_optimization.zenflow needs Adam or AdamW, without amsgrad, maximize or step "
+                f"hooks, but the optimizer is {type(self.source).__name__}. Change it, or remove "
+                "zenflow."
+            )
+        TorchAdapter.check(
+            self.source, self._config.zero_optimization.stage > 0 and self._ranks > 1
+        )
+
+    def declare_buffers(self, plan: BucketPlan, states: int = len(MOMENTS)) -> dict[str, Buffer]:
+        """A bucket's buffers. One that allocates its own state is counted as keeping `states`."""
+        keys = MOMENTS if is_fusable(self.source) else [f"#{n}" for n in range(states)]
+        buffers = declare_buffers(plan, self._config, keys)
+        if self._zenflow is None or not plan.is_trained:
+            return buffers
+        return zenflow.declare_buffers(plan, buffers, self._zenflow)
+
+    def build(self, model: ShardedModel) -> ShardOptimizer:
+        """An optimizer without state, for the model's current buckets."""
+        source, undo = self.source, model.on_close
+        if not self._is_guarded:
+            self._is_guarded = True
+            # torch's schedulers warn unless they see this, and the fused op never sets it.
+            source._opt_called = True  # type: ignore[attr-defined]
+            undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
+            undo.enter_context(source.register_load_state_dict_pre_hook(forbid_direct_load))
+            undo.enter_context(source.register_state_dict_pre_hook(warn_of_empty_state))
+        if self._zenflow is None:
+            return (ShardAdam if is_fusable(source) else TorchAdapter)(source, model)
+        if self._worker is None:
+            self._worker = zenflow.start_worker(self._zenflow)
+            undo.callback(self._worker.close)
+        return zenflow.ZenFlow(source, model, self._zenflow, self._worker, self._steps_per_epoch())
 
 
 def choose_scheduler(given: Any, optimizer: torch.optim.Optimizer | None, config: Config) -> Any:

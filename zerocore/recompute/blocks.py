@@ -26,7 +26,13 @@ class Recomputation:
         self.summary: str | None = None  # A line for the start-up summary.
         self._forwards: list[_CheckpointedForward] = []
         self._handles: list[RemovableHandle] = []
-        section = config.activation_checkpointing
+        self._model, self._section = model, config.activation_checkpointing
+        self.apply()
+
+    def apply(self) -> None:
+        """Checkpoint the blocks that the model has now."""
+        model, section = self._model, self._section
+        self.remove()
         if not section.enabled:
             return
 

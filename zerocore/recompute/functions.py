@@ -12,6 +12,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.config import load_config
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
+from zerocore.parallel.mesh import tensor_parallel_rank
 from zerocore.recompute.replay import Replayer, copy_to_host
 from zerocore.torch_internals import tree_flatten, tree_unflatten
 
@@ -142,8 +143,7 @@ def get_cuda_rng_tracker() -> RandomStreams:
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
     """Seed the device, and start a stream that differs between model-parallel ranks."""
-    getters = ("get_tensor_model_parallel_rank", "get_model_parallel_rank")
-    rank = next((getattr(_settings.mpu, n)() for n in getters if hasattr(_settings.mpu, n)), 0)
+    rank = tensor_parallel_rank(_settings.mpu)
     get_accelerator().manual_seed(seed)
     _streams.reset()
     _streams.add(_MODEL_PARALLEL_STREAM, seed + _MODEL_PARALLEL_SEED_OFFSET + rank)

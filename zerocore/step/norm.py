@@ -14,12 +14,12 @@ def global_norm(model: ShardedModel) -> float:
     # Ranks that hold the same elements each count their share of them, so that an Inf on any
     # one of them reaches all.
     by_copies: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for piece in model.used_pieces():
-        by_copies[piece.copies].append(piece.gradient)
+    for fragment in model.used_fragments():
+        by_copies[fragment.copies].append(fragment.grad)
     shares = [
         ops_for(gradients[0].device).sum_squares(gradients) / copies
         for copies, gradients in by_copies.items()
     ]
     # The step's one wait for the device.
     own = torch.stack(shares).sum().item() if shares else 0.0
-    return math.sqrt(sum(model.topology.gather_everywhere("step", own).values()))
+    return math.sqrt(sum(model.mesh.control("step").all_gather_object(own).values()))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from zerocore.comm.coordinator import name_ranks
+from zerocore.comm.world import name_ranks
 from zerocore.errors import NonFiniteGradientError
 from zerocore.log import is_first_rank, logger
 from zerocore.step.loss_scale import LossScaler
@@ -61,14 +61,14 @@ def _warn(message: str) -> None:
 
 def _find_culprits(model: ShardedModel) -> str:
     """Name the parameters whose gradient is not finite, and the ranks that it came from."""
-    held = [p.entry.name for p in model.used_pieces() if not p.gradient.isfinite().all()]
+    held = [p.info.name for p in model.used_fragments() if not p.grad.isfinite().all()]
     sent = [
-        entry.name
-        for bucket in model.buckets
-        if bucket.sent_non_finite()
-        for entry in bucket.weights.entries
+        info.name
+        for bucket in model.trained_buckets
+        if bucket.grad_shard.sent_non_finite()
+        for info in bucket.plan.infos
     ]
-    reports = model.topology.gather_everywhere("step", (held, set(sent)))
+    reports = model.mesh.control("step").all_gather_object((held, set(sent)))
 
     holders = defaultdict(list)
     for rank, (names, _) in reports.items():

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from zerocore.zero import loading  # noqa: F401 (it fills `released.answers`)
-from zerocore.zero.construction import Init
-from zerocore.zero.gathered import GatheredParameters
-from zerocore.zero.released import ZeroParamStatus
+from zerocore.zero.stage3.gathered import GatheredParameters
+from zerocore.zero.stage3.init import Init
+from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
 
 def register_external_parameter(module: Any, parameter: Any) -> None:
-    """Not needed, since any use of a parameter during forward gathers it. Scripts may call it."""
+    """Not needed, since any use of a parameter during forward unshards it. Scripts may call it."""

@@ -1,30 +1,31 @@
-"""Checking at the start that all ranks built the same thing, and naming what differs."""
+"""Checking that all ranks built the same thing, and naming what differs."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.control import Control
+from zerocore.comm.world import Ranks, ranks_of
 from zerocore.config import Config
 from zerocore.errors import RankMismatchError
-from zerocore.zero.registry import Entry
+from zerocore.zero.params import ParamInfo
 
 #: Lines of text that must be equal, by the set of ranks that must agree on them.
-Claims = Mapping[tuple[int, ...], Sequence[str]]
+Claims = Mapping[Ranks, Sequence[str]]
 
 # Where a run is logged often has the rank or the time in it.
 _FREE_SECTIONS = {"tensorboard", "csv_monitor", "wandb"}
 
 
-def check_same_config(coordinator: Coordinator, config: Config) -> None:
-    """Raise on all ranks unless their configs are equal."""
+def check_same_config(control: Control, config: Config) -> None:
+    """Raise on all ranks of the job unless their configs are equal."""
     lines = _flatten(config.model_dump(mode="json", exclude=_FREE_SECTIONS), "")
-    _check(coordinator, {coordinator.ranks: lines}, "configs", "Give every rank the same config.")
+    _check(control, {ranks_of(None): lines}, "configs", "Give every rank the same config.")
 
 
 def check_same_model(
-    coordinator: Coordinator, entries: Sequence[Entry], param_groups: Sequence[Mapping[str, Any]]
+    control: Control, infos: Sequence[ParamInfo], param_groups: Sequence[Mapping[str, Any]]
 ) -> None:
     """Raise on all ranks unless those that share a parameter describe it alike."""
     settings = [
@@ -35,25 +36,24 @@ def check_same_model(
         }
         for group in param_groups
     ]
-    claims: dict[tuple[int, ...], list[str]] = {}
-    for entry in entries:
+    claims: dict[Ranks, list[str]] = {}
+    for info in infos:
         role = (
-            "frozen" if entry.group_index is None else f"trained with {settings[entry.group_index]}"
+            "frozen" if info.group_index is None else f"trained with {settings[info.group_index]}"
         )
-        tied = f", tied to {', '.join(entry.aliases)}" if entry.aliases else ""
-        local = ", local" if entry.is_local else ""
-        line = f"{entry.name} of shape {list(entry.shape)} ({entry.dtype}{tied}{local}, {role})"
-        claims.setdefault(entry.ranks, []).append(line)
+        tied = f", tied to {', '.join(info.aliases)}" if info.aliases else ""
+        local = ", local" if info.placement.is_local else ""
+        line = f"{info.name} of shape {list(info.shape)} ({info.dtype}{tied}{local}, {role})"
+        claims.setdefault(info.placement.ranks, []).append(line)
     remedy = (
         "Build the same model and optimizer on every rank, or use zerocore.mark_local on the "
         "parameters that are meant to differ."
     )
-    _check(coordinator, claims, "models", remedy)
+    _check(control, claims, "models", remedy)
 
 
-def _check(coordinator: Coordinator, claims: Claims, subject: str, remedy: str) -> None:
-    digests = coordinator.meet(
-        "initialize",
+def _check(control: Control, claims: Claims, subject: str, remedy: str) -> None:
+    digests = control.all_gather_object(
         {ranks: hashlib.sha256(repr(lines).encode()).digest() for ranks, lines in claims.items()},
     )
     for ranks in sorted(set().union(*digests.values())):
@@ -61,8 +61,8 @@ def _check(coordinator: Coordinator, claims: Claims, subject: str, remedy: str) 
         other = next((r for r in ranks if digests[r].get(ranks) != digests[first].get(ranks)), None)
         if other is None:
             continue
-        mine = claims.get(ranks, []) if coordinator.rank in (first, other) else None
-        lines = coordinator.meet("initialize", mine)
+        mine = claims.get(ranks, []) if control.rank in (first, other) else None
+        lines = control.all_gather_object(mine)
         pairs = zip_longest(lines[first], lines[other], fillvalue="nothing")
         here, there = next(pair for pair in pairs if pair[0] != pair[1])
         raise RankMismatchError(

@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-import torch
-
-from zerocore.comm.coordinator import Coordinator
+from zerocore.comm.order import Order
+from zerocore.torch_internals import after_graph_task, current_autograd_node, current_graph_task
 
 
 class Participant(Protocol):
     """Something with work to do when the pass ends."""
 
-    def finish_backward(self) -> list[Coordinator]:
-        """Do it, and return the coordinators whose other ranks may still need this one."""
+    def finish_backward(self) -> list[Order]:
+        """Do it, and return the orders whose other ranks may still need this one."""
 
     def after_backward(self) -> None:
         """Called once those ranks have finished too."""
@@ -37,7 +36,7 @@ class BackwardPass:
     @property
     def is_running(self) -> bool:
         """Whether autograd has called the code that is asking."""
-        return torch._C._current_graph_task_id() != -1
+        return current_graph_task() != -1
 
     def join(self, participant: Participant) -> None:
         """Have `participant` finished once, when the outermost graph task ends."""
@@ -59,31 +58,31 @@ class BackwardPass:
             self.loss_scales.clear()
 
     def _watch_current_task(self) -> None:
-        task = torch._C._current_graph_task_id()
+        task = current_graph_task()
         if task not in self._watched_tasks:
             self._watched_tasks.add(task)
-            torch.autograd.Variable._execution_engine.queue_callback(self._on_task_end)
+            after_graph_task(self._on_task_end)
 
     def _on_task_end(self) -> None:
         # A node that is still running has started this task, as reentrant checkpointing does.
-        outer_node = torch._C._current_autograd_node()
+        outer_node = current_autograd_node()
         if outer_node is None:
             self._finish()
         else:
             outer_node.register_hook(lambda *_: self._watch_current_task())
 
     def _finish(self) -> None:
-        coordinators: set[Coordinator] = set()
+        orders: set[Order] = set()
         participants = list(self._participants)
         try:
             for participant in participants:
-                coordinators.update(participant.finish_backward())
+                orders.update(participant.finish_backward())
         finally:
             self._participants.clear()
             self._watched_tasks.clear()
             self.loss_scales.clear()
-        for coordinator in sorted(coordinators, key=lambda each: each.ranks):
-            coordinator.pause(backward=True)
+        for order in sorted(orders, key=lambda each: each.ranks):
+            order.end_pass(backward=True)
         for participant in participants:
             participant.after_backward()
 

@@ -1,8 +1,8 @@
-"""Finding a model's blocks: the repeated parts that are gathered, or recomputed, as one."""
+"""Finding a model's blocks: the repeated parts that are unsharded, or recomputed, as one."""
 
 from torch import nn
 
-from zerocore.zero.released import full_shape
+from zerocore.zero.stage3.sharded_param import full_shape
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LEAF_MARK = "_z3_leaf"

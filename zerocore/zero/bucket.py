@@ -1,199 +1,308 @@
-"""A bucket's training state: the master copy and gradient of the elements that this rank owns."""
+"""A bucket on one rank: its buffers, its parameters, and the collectives that move them."""
 
-import math
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from zerocore.comm.group import Group, Transfer
-from zerocore.op_builder import Part, Probe, ops_for
+from zerocore.comm.collectives import Collectives, Handle
+from zerocore.phases import phase
+from zerocore.zero import params
+from zerocore.zero.grads.local import LocalGradients
+from zerocore.zero.grads.shard import GradientShard
+from zerocore.zero.host_copies import host_copies
 from zerocore.zero.layout import overlap
-from zerocore.zero.registry import Entry
-from zerocore.zero.weights import Weights
+from zerocore.zero.offload import ParamCopy
+from zerocore.zero.params import Fragment
+from zerocore.zero.plan import BucketPlan
+from zerocore.zero.stage3.sharded_param import is_sharded
+from zerocore.zero.stage3.views import ShardedViews, remove_ds_attributes, set_ds_attributes
+from zerocore.zero.store import MASTER, PARAM, PARAM_COPY, Buffer, Store, Tier
+from zerocore.zero.views import PersistentViews, checked_value, versions
 
-_pieces: weakref.WeakValueDictionary[int, "Piece"] = weakref.WeakValueDictionary()
+if TYPE_CHECKING:
+    from zerocore.zero.model import ShardedModel
 
 
-@dataclass(eq=False)
-class Piece:
-    """The part of one trained parameter that this rank owns. Every rank has one; it may be empty.
+class ShardState(Enum):
+    """SHARDED -`unshard`-> UNSHARDING -`wait_for_unshard`-> UNSHARDED -`reshard`-> SHARDED."""
 
-    Optimizers, the norm and checkpoints see only pieces, and so never see padding.
-    """
+    SHARDED = auto()  # The parameters are empty.
+    UNSHARDING = auto()  # They still are, and the all-gather has been launched.
+    UNSHARDED = auto()  # They are views of its output.
+    PERSISTENT = auto()  # They are always views of the parameter shard, which is the whole bucket.
 
-    entry: Entry
-    bucket: "Bucket"
-    index: int  # Among the bucket's entries.
-    elements: slice  # Of the parameter's flat form.
-    in_bucket: slice  # The same elements, in the bucket's owned range.
-    copies: int  # How many ranks of the job own these same elements.
-    master: torch.Tensor = field(init=False)
-    gradient: torch.Tensor = field(init=False)
-    weight: torch.Tensor | None = field(init=False)  # The 16-bit copy to write, if there is one.
-    #: The optimizer's: flat tensors as long as the piece, and values that all ranks share.
-    state: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.take_views()
+class BucketKey(NamedTuple):
+    """The same on all ranks that share a bucket, whichever local ones each has besides."""
 
-    def take_views(self) -> None:
-        """Slice the bucket's buffers."""
-        bucket = self.bucket
-        self.master, self.gradient = bucket.master[self.in_bucket], bucket.gradient[self.in_bucket]
-        has_copy = bucket.master is not bucket.updated_weights
-        self.weight = bucket.updated_weights[self.in_bucket] if has_copy else None
-
-    @property
-    def is_used(self) -> bool:
-        """Whether any rank has produced a gradient for the parameter since the last update."""
-        return bool(self.bucket.used >> self.index & 1)
-
-    def is_per_element(self, value: Any) -> bool:
-        """Whether a value of `state` has an element for each of the piece's."""
-        return isinstance(value, torch.Tensor) and value.shape == self.master.shape
-
-    def adopt_weight_edits(self) -> None:
-        """Where the script has changed the 16-bit weight in place, make the master follow."""
-        if self.weight is not None:
-            adopt_edits(self.master, self.weight)
-
-    def write_weight(self) -> None:
-        """Bring the 16-bit weight up to date with the master."""
-        if self.weight is not None:
-            self.weight.copy_(self.master)
-
-    def assemble(self, own: torch.Tensor) -> torch.Tensor:
-        """Join each rank's tensor for this piece into one of the parameter's shape. Collective."""
-        bucket = self.bucket
-        span = bucket.weights.plan.spans[self.index]
-        full = torch.empty(len(span), dtype=own.dtype, device=bucket.group.device)
-        full[self.elements] = own
-        if bucket.weights.plan.sharding.state_shards > 1:
-            for rank, owned in zip(bucket.group.ranks, bucket.owned_ranges, strict=True):
-                bucket.group.broadcast(full[overlap(span, owned)[0]], rank)
-        return self.entry.unflatten(full)
+    serial: int  # Of the set of buckets that were built together.
+    ranks_hash: int = 0
+    number: int = 0  # Among those on the same ranks.
 
 
 class Bucket:
-    """The owned range of trained `weights`; see Note [Three ranges]."""
+    """Parameters that are all-gathered and reduce-scattered as one; see Note [Shards]."""
+
+    grad_shard: GradientShard  # These two exist while the bucket is trained.
+    local_grads: LocalGradients
 
     def __init__(
         self,
-        weights: Weights,
-        refresh_group: Group,
-        gradient_dtype: torch.dtype | None,
-        model_parallel_copies: Sequence[int],
+        plan: BucketPlan,
+        buffers: Mapping[str, Buffer],
+        collectives: Collectives,
+        key: BucketKey,
+        position: int = 0,
     ) -> None:
-        plan = weights.plan
-        self.weights = weights
-        self.group = group = weights.sharers
-        self.refresh_group = refresh_group
-        self.refresh_locations: Mapping[int, Any] = {}
-        self.owned_ranges = [plan.sharding.owned(plan.numel, rank) for rank in group.ranks]
-        self.owned_weights = self._owned_part_of_kept()
+        sharding, rank = plan.sharding, collectives.order.rank
+        self.plan, self.key = plan, key
+        self.position = position  # In the model's order.
+        self.model: ShardedModel | None = None  # None under `zero.Init`, and after `close`.
+        self.order = collectives.order
+        self.group = collectives.subgroup(sharding.ranks)
+        self._unshard_group = collectives.subgroup(sharding.unshard_ranks(rank))
+        self._replicas = collectives.subgroup(sharding.replica_ranks(rank))
 
-        #: A bit for each entry that has a gradient. While it is 0, `gradient` holds nothing.
-        self.used = 0
-        self._is_empty = True
-        self._sent_probes: list[Probe] = []
-        self._allocate(gradient_dtype or plan.master_dtype)
+        self.param_range = sharding.param_shard(plan.numel, rank)
+        own = sharding.optimizer_shard(plan.numel, rank)
+        self.fragments = [
+            Fragment(info, self, index, *overlap(span, own))
+            for index, (info, span) in enumerate(zip(plan.infos, plan.spans, strict=True))
+        ]
+        slices = [fragment.in_shard for fragment in self.fragments]
+        self.store = Store(buffers, overlap(self.param_range, own)[0], slices, collectives.empty)
+        self.param_copy: ParamCopy | None = None
 
-        replicas = group.size // plan.sharding.state_shards
-        self.pieces: list[Piece] = []
-        for index, (entry, span) in enumerate(zip(plan.entries, plan.spans, strict=True)):
-            here, elements = overlap(self.owned_ranges[group.index], span)
-            copies = replicas * model_parallel_copies[index]
-            self.pieces.append(Piece(entry, self, index, elements, here, copies))
-            _pieces[id(entry.parameter)] = self.pieces[-1]
+        self.state = ShardState.SHARDED if sharding.reshards else ShardState.PERSISTENT
+        self.views = ShardedViews(plan, collectives.device)
+        self._persistent_views = PersistentViews(plan)
+        self._all_gather: Handle[torch.Tensor] | None = None  # Set while UNSHARDING.
+        self._writes = 0
+        self._members = len(self.fragments)  # That have not moved to another bucket.
+        self.order.register(("all-gather", key), sharding.ranks, self._serve_all_gather)
 
-    def _allocate(self, gradient_dtype: torch.dtype) -> None:
-        self.updated_weights = self.owned_weights  # What the optimizer writes.
-        self.master = self.updated_weights.to(self.weights.plan.master_dtype)
-        self.gradient = torch.empty_like(self.master, dtype=gradient_dtype)
+    # Taking and giving up parameters
 
-    def _owned_part_of_kept(self) -> torch.Tensor:
-        owned = self.owned_ranges[self.group.index]
-        return self.weights.kept[overlap(self.weights.kept_range, owned)[0]]
+    def adopt(self, unsharded: torch.Tensor) -> None:
+        """Take this rank's shard of the values, and make the parameters this bucket's."""
+        if unsharded is not self.store[PARAM]:
+            self.store[PARAM].copy_(unsharded[self.param_range.start : self.param_range.stop])
+        for fragment in self.fragments:
+            if previous := params.lookup(fragment.info.parameter):
+                previous.bucket.give_up(previous, keep_id=self.plan.stage == 3)
+            params.register(fragment)
+        self.follow_store()
 
-    def follow_moved_buffers(self) -> None:
-        """Point all views at `weights.kept`, `master` and `gradient` as they are now."""
-        old, self.owned_weights = self.owned_weights, self._owned_part_of_kept()
-        if self.master is old:
-            self.master = self.owned_weights
-        if self.updated_weights is old:
-            self.updated_weights = self.owned_weights
-        for piece in self.pieces:
-            piece.take_views()
+    def prepare_training(self, reduce_dtype: torch.dtype) -> None:
+        """Make master weights of the parameters, and get ready for their gradients."""
+        plan, store = self.plan, self.store
+        if PARAM_COPY in store.declared:
+            self.param_copy = ParamCopy(store, self.edit_count)
+        if MASTER in store.declared:
+            store[MASTER].copy_(store.shard(PARAM_COPY))
+        buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
+        self.grad_shard = GradientShard(store)
+        self.local_grads = LocalGradients(plan, buffer, self.grad_shard)
+        self.order.register(("reduce-scatter", self.key), self.group.ranks, self._launch_reduce)
 
-    def add_gradient(self, parts: Sequence[Part]) -> None:
-        """Add reduced gradients, each as long as the owned range."""
-        ops = ops_for(self.gradient.device)
-        self.note_sent(ops.accumulate(self.gradient, parts, self._is_empty))
-        self._is_empty = False
+    def follow_store(self) -> None:
+        """Point the parameters at the parameter shard, which is new or has moved."""
+        if self.state is ShardState.PERSISTENT:
+            self._persistent_views.attach(self.store[PARAM])
+        else:
+            self.views.detach(was_edited=True)
+        for fragment in self.fragments if self.plan.stage == 3 else ():
+            set_ds_attributes(fragment.info, self.param_shard_of(fragment.index)[1], self)
 
-    def finish_gradient(self) -> None:
-        """Wait until `gradient` has all that was added."""
-
-    def settle(self) -> None:
-        """Let the optimizer see what the script has done to the parameters."""
-        self.weights.settle()
-
-    def start_publishing(self) -> None:
-        """Say that the optimizer has written this bucket's weights, so that they may travel."""
-
-    def finish_publishing(self) -> None:
-        """Have `owned_weights` hold what the optimizer wrote."""
-
-    def mark_used(self, index: int) -> None:
-        """Give an unused parameter a gradient of zeros, for the script to edit."""
-        if self._is_empty:
-            self.gradient.zero_()
-            self._is_empty = False
-        self.used |= 1 << index
-
-    def clear_gradient(self) -> None:
-        """Forget the gradient. The next addition overwrites it, which saves a pass."""
-        self.finish_gradient()
-        self.used = 0
-        self._is_empty = True
-        self._sent_probes.clear()
-
-    def note_sent(self, probe: Probe) -> None:
-        """Keep evidence of this rank's own gradients, since a sum cannot tell whose NaN it was."""
-        self._sent_probes.append(probe)
-
-    def sent_non_finite(self) -> bool:
-        """Whether this rank has contributed an Inf or a NaN. Waits for the device."""
-        return not all(map(math.isfinite, self._sent_probes))
-
-    def start_refresh(self) -> Transfer:
-        """Complete the kept weights with the parts that other ranks have updated."""
-        kept = self.weights.kept
-        return self.refresh_group.start_gather(kept, self.owned_weights, self.refresh_locations)
-
-    def used_pieces(self) -> Iterator[Piece]:
-        """The pieces that have a gradient."""
-        return (piece for piece in self.pieces if self.used >> piece.index & 1)
+    def give_up(self, fragment: Fragment, keep_id: bool = False) -> None:
+        """Forget a parameter that lives elsewhere now. The last one takes the memory with it."""
+        params.unregister(fragment)
+        if not keep_id:
+            remove_ds_attributes(fragment.info.parameter)
+        self._members -= 1
+        if not self._members:
+            self.store.free()
+            self._persistent_views = PersistentViews(self.plan)
 
     def close(self) -> None:
-        """Let go of the training state."""
-        for piece in self.pieces:
-            _pieces.pop(id(piece.entry.parameter), None)
-        self.pieces.clear()
+        """Free the training state. At stage 3 the parameters stay in the bucket."""
+        self.model = self.param_copy = None
+        # Through the backend from now on, so that a peer may drop its shard at any time.
+        self._unshard_group = self._unshard_group.through_backend()
+        self.store.free(keep=[PARAM])
+        for fragment in self.fragments:
+            fragment.state = {}
+            if self.plan.stage < 3:
+                self.give_up(fragment)
 
+    # Stage 3
 
-def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """Set `master` to `weight` wherever it no longer rounds to it."""
-    weight = weight.to(master.device)  # `offload_states` may have parted them.
-    rounded = master.to(weight.dtype)
-    # Edits are rare and `where` is slow on the host. On a device the test would be a wait.
-    if master.device.type != "cpu" or not torch.equal(weight, rounded):
-        torch.where(weight != rounded, weight, master, out=master)
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the parameter shard is on the host."""
+        return self.store.tier(PARAM) is Tier.HOST
 
+    @property
+    def is_unsharded(self) -> bool:
+        return self.state is ShardState.UNSHARDED
 
-def piece_of(parameter: torch.Tensor) -> Piece | None:
-    """This rank's piece of a parameter, or None if no engine trains it."""
-    return _pieces.get(id(parameter))
+    @property
+    def needs_peers(self) -> bool:
+        """Whether an all-gather needs the other ranks to launch it too."""
+        group = self._unshard_group
+        return not group.is_alone and (self.is_offloaded or not group.is_one_sided)
+
+    def unshard(self, backward: bool) -> None:
+        """Launch the all-gather of the parameters, unless they are here or on their way."""
+        if self.state is not ShardState.SHARDED:
+            return
+        with phase("communication"):
+            if self.needs_peers:
+                position = -2 * self.position - 1 if backward else self.position
+                self.order.request(("all-gather", self.key), backward, position)
+            else:
+                self._serve_all_gather({self.order.rank: None})
+
+    def wait_for_unshard(self) -> None:
+        """Give the parameters their elements, once the all-gather has been launched."""
+        self.views.check_dtypes()
+        self.views.attach(self._wait_for_all_gather())
+        self.state = ShardState.UNSHARDED
+
+    def reshard(self) -> None:
+        """Empty the parameters. Edited ones stay until `adopt_edits`, when no peer is reading."""
+        if self.state is ShardState.UNSHARDING:
+            self._wait_for_all_gather()
+        elif self.state is ShardState.UNSHARDED and not self.views.edited():
+            self.views.detach()
+            self.state = ShardState.SHARDED
+
+    def gather(self, all_ranks_call: bool = False) -> torch.Tensor:
+        """The unsharded bucket, for reading only. The parameters stay as they are."""
+        if self.views.unsharded is not None:
+            return self.views.unsharded
+        if all_ranks_call:
+            self._serve_all_gather({self.order.rank: None})
+        self.unshard(backward=False)
+        return self._wait_for_all_gather()
+
+    def _wait_for_all_gather(self) -> torch.Tensor:
+        assert self._all_gather is not None
+        with phase("communication"):
+            unsharded, self._all_gather = self._all_gather.wait(), None
+        self.state = ShardState.SHARDED
+        return unsharded
+
+    def _serve_all_gather(self, askers: Mapping[int, Any]) -> None:
+        if self.order.rank in askers:
+            self._all_gather, self.state = self._launch_all_gather(), ShardState.UNSHARDING
+        elif any(rank in askers for rank in self._unshard_group.ranks):
+            self._launch_all_gather().wait()
+
+    def _launch_all_gather(self) -> Handle[torch.Tensor]:
+        with torch.inference_mode(False):
+            if not self.is_offloaded:
+                return self._unshard_group.all_gather(self.store[PARAM], self.views.was_only_read)
+            group = self._unshard_group.through_backend()
+            unsharded = group.empty(self.plan.numel, self.plan.dtype)
+            shard = unsharded[self.param_range.start : self.param_range.stop]
+            uploaded = host_copies().to_device(shard, self.store[PARAM])
+            if group.is_alone:
+                return Handle(unsharded, uploaded)
+            with host_copies().behind_uploads():
+                return group.all_gather_into(unsharded, shard)
+
+    # Gradients and the update
+
+    def reduce_grads(self, indices: Iterable[int], factor: float) -> None:
+        """Launch the reduce-scatter of these parameters' `.grad`, and of any local sum."""
+        buffer = self.local_grads.pack(indices, factor)
+        if not buffer.packed:
+            return
+        payload = buffer.packed, self.group.describe(buffer)
+        if self.group.is_alone:
+            self._launch_reduce({self.order.rank: payload})
+        else:
+            self.order.request(("reduce-scatter", self.key), True, -2 * self.position, payload)
+
+    def _launch_reduce(self, senders: Mapping[int, Any]) -> None:
+        assert self.model is not None
+        for packed, _ in senders.values():
+            self.grad_shard.used |= packed
+        descriptions = {rank: description for rank, (_, description) in senders.items()}
+        with phase("communication"):
+            handle = self.group.reduce_scatter(self.local_grads.buffer, descriptions)
+        self.model.reducer.track(self, handle)
+
+    def used_fragments(self) -> Iterator[Fragment]:
+        """The fragments that have a gradient."""
+        used = self.grad_shard.used
+        return (fragment for fragment in self.fragments if used >> fragment.index & 1)
+
+    def all_gather_params(self) -> Handle[torch.Tensor]:
+        """Launch the all-gather of the updated parameters among the replicas."""
+        param, own = self.store[PARAM], self.store.shard(PARAM)
+        if not self.is_offloaded or self._replicas.is_alone:
+            return self._replicas.all_gather_into(param, own)
+        # Only the device is connected to the other ranks.
+        group = self._replicas.through_backend()
+        return Handle(param.copy_(group.all_gather(own.to(group.device, copy=True)).wait()))
+
+    # What the script reads and edits
+
+    def param_shard_of(self, index: int) -> tuple[slice, torch.Tensor]:
+        """Which of a parameter's elements lie in the parameter shard, and a view of them."""
+        here, elements = overlap(self.param_range, self.plan.spans[index])
+        return elements, self.store[PARAM][here]
+
+    def read(self, index: int) -> torch.Tensor:
+        """One parameter's current value, for reading only. It is all-gathered if need be."""
+        parameter = self.plan.infos[index].parameter
+        return self.plan.view(self.gather(), index) if is_sharded(parameter) else parameter.detach()
+
+    def write(self, index: int, value: torch.Tensor) -> None:
+        """Set one parameter from its full value, inside `group.writing_shards`."""
+        self._write_shard(index, value)
+        parameter = self.plan.infos[index].parameter
+        if self.state is not ShardState.PERSISTENT and not is_sharded(parameter):
+            parameter.detach().copy_(value.detach())
+
+    def adopt_edits(self) -> None:
+        """Reshard, and put what the script did to the parameters into the optimizer's weights.
+
+        No peer may be reading the parameter shard meanwhile.
+        """
+        if self.plan.is_trained:
+            self.grad_shard.reclaim()
+        if self.state is ShardState.PERSISTENT:
+            self._persistent_views.reattach(self.store[PARAM])
+        else:
+            self.views.check_dtypes()
+            self.reshard()
+            if self.is_offloaded:
+                host_copies().wait_for_uploads()
+        if self.state is ShardState.UNSHARDED:
+            for index in self.views.edited():
+                self._write_shard(index, checked_value(self.plan.infos[index]))
+            self.views.detach(was_edited=True)
+            self.state = ShardState.SHARDED
+        if self.param_copy is not None:
+            self.param_copy.adopt_edits()
+
+    def edit_count(self) -> int:
+        """A number that grows with each in-place change to the weights, but for `.data`'s."""
+        return self._writes + sum(versions(self.plan))
+
+    def unsharded_buffers(self) -> list[torch.Tensor]:
+        """The all-gather's output, if there is one, for a memory report."""
+        buffer = self._all_gather.output if self._all_gather else self.views.unsharded
+        return [] if buffer is None else [buffer]
+
+    def _write_shard(self, index: int, value: torch.Tensor) -> None:
+        if self.is_offloaded:
+            host_copies().wait_for_uploads()
+        self._writes += 1
+        elements, shard = self.param_shard_of(index)
+        shard.copy_(self.plan.infos[index].flatten(value.detach())[elements])

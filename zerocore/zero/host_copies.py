@@ -20,11 +20,9 @@ class HostCopies:
     def __init__(self) -> None:
         self._accelerator = get_accelerator()
         self._downward, self._upward = self._accelerator.Stream(), self._accelerator.Stream()
-        self.bytes_to_host = self.bytes_to_device = 0  # Since the process began.
 
     def to_host(self, target: torch.Tensor, source: torch.Tensor) -> Event:
         """Start copying device memory to the host."""
-        self.bytes_to_host += target.nbytes
         self._accelerator.record_stream(source, self._downward)
         with self._on(self._downward):
             target.copy_(source, non_blocking=True)
@@ -32,7 +30,6 @@ class HostCopies:
 
     def to_device(self, target: torch.Tensor, source: torch.Tensor) -> Event:
         """Start copying host memory to the device. Wait for the event before dropping `target`."""
-        self.bytes_to_device += source.nbytes
         with self._on(self._upward):
             target.copy_(source, non_blocking=True)
         return self._upward.record_event()
@@ -41,7 +38,7 @@ class HostCopies:
         """A block whose device work waits for the uploads, without holding up other work."""
         return self._accelerator.stream(self._upward)
 
-    def finish_uploads(self) -> None:
+    def wait_for_uploads(self) -> None:
         """Block the host until it may change what the uploads were reading."""
         self._upward.synchronize()
 

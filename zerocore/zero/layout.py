@@ -1,21 +1,21 @@
 """Where each element lives. Pure integer arithmetic.
 
-Note [Three ranges]
--------------------
-A bucket is a flat buffer with parameters end to end. Each rank has three nested ranges of it:
+Note [Shards]
+-------------
+A *bucket* is a flat buffer with parameters end to end. Each rank has three nested ranges of it:
 
-* *whole*: all of it, which forward and backward need.
-* *kept*: the weights that stay on this rank between uses. Below stage 3 that is the whole.
-* *owned*: the elements that this rank updates, so that it has their gradient, master copy and
-  optimizer state. At stage 0 that is the whole.
+* The *unsharded* bucket: all of it, which forward and backward need.
+* The *parameter shard*: the weights that stay on this rank between uses. Below stage 3 that is all.
+* The *optimizer shard*: the elements that this rank updates, so that it has their gradient, master
+  weights and optimizer state. At stage 0 that is all.
 
-Ranks that keep different ranges form a *gather group*; ranks that keep the same range but own
-different parts of it form a *refresh group*, and exchange those parts after an update.
+Ranks with different parameter shards all-gather them to unshard the bucket. *Replicas*, which have
+the same parameter shard, all-gather their optimizer shards of it after an update.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 #: Parameters and shards start on multiples of this many elements, for vector loads.
 ALIGNMENT = 16
@@ -25,36 +25,40 @@ PAGE, LARGE_SHARD = 2048, 2**17
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a bucket is cut among `ranks`; see Note [Three ranges]."""
+    """How a bucket is cut among `ranks`; see Note [Shards]."""
 
     ranks: tuple[int, ...]
-    weight_shards: int  # Divides state_shards.
-    state_shards: int  # 1, or the number of ranks.
-    releases: bool = False  # Whether parameters are empty between uses.
+    param_shards: int  # Divides optimizer_shards.
+    optimizer_shards: int  # 1, or the number of ranks.
+    reshards: bool = False  # Whether parameters are empty between uses.
 
-    def kept(self, numel: int, rank: int) -> range:
+    def param_shard(self, numel: int, rank: int) -> range:
         """The weights that stay on `rank`."""
-        return _part(range(numel), self.weight_shards, self._position(rank)[1])
+        return _part(range(numel), self.param_shards, self._position(rank)[1])
 
-    def owned(self, numel: int, rank: int) -> range:
+    def optimizer_shard(self, numel: int, rank: int) -> range:
         """The elements that `rank` updates."""
-        parts = self.state_shards // self.weight_shards
-        return _part(self.kept(numel, rank), parts, self._position(rank)[0] % parts)
+        parts = self.optimizer_shards // self.param_shards
+        return _part(self.param_shard(numel, rank), parts, self._position(rank)[0] % parts)
 
-    def gather_ranks(self, rank: int) -> tuple[int, ...]:
-        """The ranks whose kept ranges make up the whole."""
-        first = self._position(rank)[0] * self.weight_shards
-        return self.ranks[first : first + self.weight_shards]
+    def unshard_ranks(self, rank: int) -> tuple[int, ...]:
+        """The ranks whose parameter shards make up the bucket."""
+        first = self._position(rank)[0] * self.param_shards
+        return self.ranks[first : first + self.param_shards]
 
-    def refresh_ranks(self, rank: int) -> tuple[int, ...]:
-        """The ranks whose owned ranges make up the range that `rank` keeps."""
-        if self.state_shards == 1:
+    def replica_ranks(self, rank: int) -> tuple[int, ...]:
+        """The ranks whose optimizer shards make up the parameter shard of `rank`."""
+        if self.optimizer_shards == 1:
             return (rank,)
-        return self.ranks[self._position(rank)[1] :: self.weight_shards]
+        return self.ranks[self._position(rank)[1] :: self.param_shards]
 
     def _position(self, rank: int) -> tuple[int, int]:
-        """Which gather group the rank is in, and where in it."""
-        return divmod(self.ranks.index(rank), self.weight_shards)
+        """Which set of `unshard_ranks` the rank is in, and where in it."""
+        return divmod(self._indices[rank], self.param_shards)
+
+    @cached_property
+    def _indices(self) -> dict[int, int]:
+        return {rank: index for index, rank in enumerate(self.ranks)}
 
 
 @dataclass(frozen=True)
@@ -100,29 +104,6 @@ def overlap(first: range, second: range) -> tuple[slice, slice]:
         slice(start - first.start, stop - first.start),
         slice(start - second.start, stop - second.start),
     )
-
-
-class Run(NamedTuple):
-    """Some elements of a span, and where they start: in a hole, or in the buffer that lacks it."""
-
-    elements: slice
-    start: int
-    is_in_hole: bool
-
-
-def cut_around(span: range, hole: range) -> list[Run]:
-    """The parts of `span` before, in and after `hole`, where it has any."""
-    sides = [
-        (0, hole.start, 0),
-        (hole.start, hole.stop, hole.start),
-        (hole.stop, span.stop, len(hole)),
-    ]
-    runs = []
-    for side, (first, stop, shift) in enumerate(sides):
-        elements = overlap(span, range(first, stop))[0]
-        if elements.stop:
-            runs.append(Run(elements, span.start + elements.start - shift, side == 1))
-    return runs
 
 
 def _part(span: range, parts: int, index: int) -> range:

@@ -1,160 +1,167 @@
-"""A model with its parameters in buckets: the parts of this package, wired together."""
+"""A model with its parameters in buckets: building them, rebuilding them, and closing them."""
 
-import weakref
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import nn
 
 from zerocore.accelerator import get_accelerator
-from zerocore.comm.coordinator import Coordinator
-from zerocore.comm.fabric import get_fabric
-from zerocore.comm.group import Group
+from zerocore.comm.communicators import get_communicators
+from zerocore.comm.control import Control
 from zerocore.config import Config
-from zerocore.errors import UnsupportedError, UsageError
+from zerocore.errors import UsageError
+from zerocore.log import is_first_rank, warn_once
+from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
-from zerocore.zero import adoption
-from zerocore.zero.accumulation import Accumulation
-from zerocore.zero.agreement import check_same_config, check_same_model
+from zerocore.zero.adoption import return_freed_memory
+from zerocore.zero.agreement import check_same_config
 from zerocore.zero.backward import backward_pass
-from zerocore.zero.bucket import Bucket, Piece
-from zerocore.zero.late_changes import LateChanges
-from zerocore.zero.module_hooks import ModuleHooks
-from zerocore.zero.offload import bucket_class, check_host_memory
-from zerocore.zero.plan import BucketPlan, plan_buckets, weight_dtype
-from zerocore.zero.reduction import LossScale, Reducer
-from zerocore.zero.registry import build_registry
-from zerocore.zero.residency import residency
-from zerocore.zero.sharded_weights import ShardedWeights
-from zerocore.zero.topology import Topology
-from zerocore.zero.weights import Weights
-
-_owners: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDictionary()
-# Peers may read these at any time, so they outlive an engine that was dropped without `close`.
-_read_by_peers: dict[tuple[Coordinator, int], list[torch.Tensor]] = {}
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
+from zerocore.zero.changes import ChangeDetector
+from zerocore.zero.describe import ParamGroups
+from zerocore.zero.grads.accumulation import Accumulation
+from zerocore.zero.grads.reducer import LossScale, Reducer
+from zerocore.zero.handover import Saved, restore_state, save_state
+from zerocore.zero.optimizer import OptimizerFactory, ShardOptimizer
+from zerocore.zero.params import Fragment, ParamInfo
+from zerocore.zero.plan import reduce_dtype
+from zerocore.zero.stage3.hooks import install_hooks
+from zerocore.zero.stage3.scheduler import scheduler
+from zerocore.zero.store import PARAM, Tier
 
 
 class ShardedModel:
-    """Owns the model's weights and gradients on this rank. Making one is collective."""
+    """Owns the model's weights, gradients and optimizer state on this rank.
+
+    Making one is collective over the whole job. It takes over from any that had the parameters.
+    """
 
     def __init__(
         self,
         module: nn.Module,
-        param_groups: Sequence[Mapping[str, Any]],
         config: Config,
-        topology: Topology,
+        mesh: Mesh,
+        optimizer_factory: OptimizerFactory | None,
         accumulation: Accumulation,
         loss_scale: LossScale,
     ) -> None:
-        zero = config.zero_optimization
-        self.module = module
-        self.topology = topology
-        self.coordinator = coordinator = topology.data_parallel
-        self.stage = zero.stage
+        self.module, self.config, self.mesh, self.order = module, config, mesh, mesh.order
+        self.stage = config.zero_optimization.stage
         self.device = get_accelerator().device()
-        self.is_closed = False
-        self._forbids_unused = not zero.ignore_unused_parameters
-        self.parked: set[str] = set()  # The kinds of state that `offload_states` has moved.
-        self.optimizer: Any = None  # The ShardOptimizer, for code that has only a parameter.
+        offloads = config.zero_optimization.offload_optimizer.device == "cpu"
+        self.optimizer_tier = Tier.HOST if offloads else Tier.DEVICE
+        self.infos: list[ParamInfo] = []
+        self.buckets: list[Bucket] = []
+        self.trained_buckets: list[Bucket] = []
+        self.optimizer_factory = optimizer_factory
+        self.optimizer: ShardOptimizer | None = None
+        self.reducer = Reducer(self.order, config, accumulation, loss_scale)
+        self.offloaded: set[str] = set()  # The kinds of state that `offload_states` has moved.
         self.on_close = ExitStack()  # For the parts above this package to clean up.
-        self._serial = coordinator.next_serial()
+        self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
+        self.is_closed = False
+        self._stage3_hooks = ExitStack()
 
-        check_same_config(coordinator, config)
-        adoption.move_buffers(module, self.device, _dtype(config.data_types.buffer_dtype))
-        self.entries = build_registry(
-            module, param_groups, topology.rank, coordinator.ranks, weight_dtype(config)
-        )
-        check_same_model(coordinator, self.entries, param_groups)
-        adoption.check_adoptable(self.entries)
-        plans = plan_buckets(self.entries, config, on_host=self.device.type == "cpu")
-        if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
-            check_host_memory(get_fabric().world, plans)
-        self._groups = self._make_groups(plans, config.same_host_transport)
-        self.weights = self._adopt(plans, param_groups)
-        self.buckets = [
-            bucket_class(weights.plan)(
-                weights,
-                self._groups[weights.plan.sharding.refresh_ranks(topology.rank)],
-                _dtype(config.data_types.grad_accum_dtype),
-                [topology.model_parallel_copies(entry) for entry in weights.entries],
-            )
-            for weights in self.weights
-            if weights.plan.is_trained
-        ]
-        self._sharded = [each for each in self.weights if isinstance(each, ShardedWeights)]
-        self.exchange_locations("initialize")
-        adoption.return_freed_memory(sum(plan.numel for plan in plans))
-        get_accelerator().cache_freed_memory()
-
-        self._module_hooks = ModuleHooks(module, self._sharded, config)
-        self._late_changes = LateChanges(module, self.entries, param_groups)
-        self.reducer = Reducer(
-            self.buckets,
-            coordinator,
-            accumulation,
-            loss_scale,
-            stage=zero.stage,
-            wire_dtype=_dtype(config.communication_data_type),
-            overlap=zero.overlap_comm,
-            scale_local_gradients=config.scale_local_gradients,
-        )
-        # The hooks outlive a dropped engine, so the next `initialize` must still find this.
-        self.reducer.owner = self._module_hooks.owner = self
+        control = world_control("initialize")
+        check_same_config(control, config)
+        self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
+        self._build(plan_model(self, control, has_state=()), control.call)
 
     @property
-    def transport_name(self) -> str:
-        """How buffers travel between the ranks."""
-        if self._groups[self.coordinator.ranks].reads_peers_directly:
-            return "shared memory"
-        return get_accelerator().communication_backend_name()
+    def param_groups(self) -> ParamGroups:
+        return self.optimizer_factory.source.param_groups if self.optimizer_factory else []
 
-    def pieces(self) -> Iterator[Piece]:
-        """This rank's piece of every trained parameter."""
-        return (piece for bucket in self.buckets for piece in bucket.pieces)
+    @property
+    def is_summoned(self) -> bool:
+        """Whether some parameter is inside `GatheredParameters`."""
+        return any(bucket.views.summoned for bucket in self.buckets)
 
-    def used_pieces(self) -> Iterator[Piece]:
-        """The pieces that have a gradient."""
-        return (piece for bucket in self.buckets for piece in bucket.used_pieces())
+    def fragments(self) -> Iterator[Fragment]:
+        """This rank's fragment of every trained parameter."""
+        return (fragment for bucket in self.trained_buckets for fragment in bucket.fragments)
+
+    def used_fragments(self) -> Iterator[Fragment]:
+        """The fragments that have a gradient."""
+        return (fragment for bucket in self.trained_buckets for fragment in bucket.used_fragments())
 
     def complete_gradients(self) -> None:
-        """Meet the other ranks in `step`, with all gradients in their owners' shards."""
+        """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        problems = self.coordinator.meet("step", self._late_changes.find())
-        if problem := next(filter(None, problems.values()), None):
-            raise UnsupportedError(problem)
+        self.order.barrier("step")
         self.reducer.drain()
-        self.settle()
-        if self._forbids_unused:
+        self.adopt_edits()
+        if not self.config.zero_optimization.ignore_unused_parameters:
             self._check_all_used()
 
-    def settle(self) -> None:
-        """Release all weights, keeping the script's edits. No peer may be reading meanwhile."""
+    def adopt_edits(self) -> None:
+        """Reshard all buckets, keeping the script's edits. No peer may be reading meanwhile."""
         if not backward_pass.is_running:
-            residency.reset()
-        for weights in self.weights:
-            if not weights.plan.is_trained:
-                weights.settle()
+            scheduler.reset()
         for bucket in self.buckets:
-            bucket.settle()
+            bucket.adopt_edits()
 
-    def refresh_weights(self, call: str) -> None:
-        """Give every rank the weights that their owners have changed. Collective."""
+    def all_gather_params(self, call: str) -> None:
+        """All-gather the updated parameters. The ranks must have met in `call` already."""
         self.check_on_device(call)
-        for bucket in self.buckets:
-            bucket.start_publishing()
-        for bucket in self.buckets:
-            bucket.finish_publishing()
-        with phase("communication"), self.coordinator.fence(call):
-            for transfer in [bucket.start_refresh() for bucket in self._in_shared_order()]:
-                transfer.finish()
+        copies = [bucket.param_copy for bucket in self.trained_buckets if bucket.param_copy]
+        for copy in copies:
+            copy.write_back()
+        for copy in copies:
+            copy.wait_for_write_back()
+        with phase("communication"), self.collectives.reading_shards(call):
+            buckets = sorted(self.trained_buckets, key=lambda bucket: bucket.key)
+            for handle in [bucket.all_gather_params() for bucket in buckets]:
+                handle.wait()
+
+    def register_shards(self, call: str) -> None:
+        """Tell the transport of the parameter shards, which are new or have moved. Collective."""
+        on_device = (bucket for bucket in self.buckets if not bucket.is_offloaded)
+        self.collectives.register_shards(call, {b.key: b.store[PARAM] for b in on_device})
+        if any(bucket.plan.sharding.reshards and bucket.needs_peers for bucket in self.buckets):
+            get_communicators().serve_at_exit(self.order)
 
     def check_on_device(self, call: str) -> None:
         """Refuse a call that needs what `offload_states` has moved."""
-        if self.parked:
+        if self.offloaded:
             raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
+
+    def follow_changes(self, in_step: bool = False) -> None:
+        """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
+        if change := self.changes.find():
+            self.rebuild(change, keep_grads=in_step or self.reducer.has_run)
+
+    def follow_changes_if_idle(self) -> None:
+        """The same, unless the parameters cannot move now. Then `step` will catch up."""
+        if self.changes.find() and not (
+            self.offloaded or self.is_summoned or backward_pass.is_running
+        ):
+            self.follow_changes()
+
+    def rebuild(self, change: str, keep_grads: bool, has_state: Collection[int] = ()) -> None:
+        """Build the buckets for the model as it is now, and keep all state. Collective.
+
+        With `keep_grads`, the `.grad` of parameters that were not trained joins the window's.
+        `has_state` is as for `describe_parameters`.
+        """
+        if self.is_summoned:
+            raise UsageError(f"Leave GatheredParameters before this call, since {change}.")
+        self.order.barrier("a rebuild", reason=change)
+        control, was_showing = Control("a rebuild", [self.order]), bool(self.reducer.visible)
+        with torch.inference_mode(False):
+            self._reduce_everything(control, share=1.0)
+            with self.collectives.writing_shards(control.call):
+                for bucket in self.buckets:
+                    bucket.adopt_edits()
+            planned = plan_model(self, control, has_state)
+            self._warn_of_untrained(planned)
+            self._build(planned, control.call, is_rebuild=True, keep_grads=keep_grads)
+            self._reduce_everything(control, self.reducer.last_share)
+            if was_showing:
+                self.reducer.show()
+        for callback in self.on_rebuild:
+            callback()
 
     def close(self) -> None:
         """Remove the hooks and free the training state. Collective if weights are sharded."""
@@ -162,91 +169,83 @@ class ShardedModel:
             return
         self.is_closed = True
         self.on_close.close()
-        if self._sharded and self.coordinator.is_usable:
-            with self.coordinator.fence("destroy"):
-                self.settle()
-        for weights in self._sharded:
-            weights.stop_reading_peers()
-        _read_by_peers.pop((self.coordinator, self._serial), None)
-        self.reducer.close()
-        self._module_hooks.remove()
-        while self.buckets:
-            self.buckets.pop().close()
-        self.weights, self._sharded = [], []
-        self._groups[self.coordinator.ranks].trim()
+        is_sharded = any(bucket.plan.sharding.reshards for bucket in self.buckets)
+        if is_sharded and self.order.channel.failure is None:
+            with self.collectives.writing_shards("destroy"):
+                self.adopt_edits()
+        self.reducer.clear()
+        self._close_buckets()
+
+    def _build(
+        self, planned: ModelPlan, call: str, is_rebuild: bool = False, keep_grads: bool = False
+    ) -> None:
+        subgroups, callers = planned.subgroups(self.mesh.rank), self.order if is_rebuild else None
+        collectives = get_communicators().collectives(self.order, subgroups, self._link, callers)
+        saved: dict[int, Saved] = {}
+        for owner in dict.fromkeys([self] * is_rebuild + planned.current_owners()):
+            if owner.optimizer is not None:
+                same_optimizer = owner.param_groups is self.param_groups
+                saved |= save_state(owner.optimizer, same_optimizer, same_engine=owner is self)
+            self._close_buckets() if owner is self else owner.close()
+        shared_state = self.optimizer.shared_state() if self.optimizer else {}
+
+        for info in () if keep_grads else (i for plan in planned.buckets for i in plan.infos):
+            info.parameter.grad = None
+        self.buckets = fill_buckets(planned, collectives, before=self.infos)
+        self.infos, self.collectives = planned.infos, collectives
+        self._attach_buckets(call)
+        if self.optimizer_factory is not None:
+            self.optimizer = self.optimizer_factory.build(self)
+            self.optimizer.load_shared_state(shared_state)
+            has_widened = restore_state(self.optimizer, saved)
+            if any(self.order.all_gather_object(call, has_widened).values()):
+                self.all_gather_params(call)
+        return_freed_memory(sum(plan.numel for plan in planned.buckets))
+        get_accelerator().cache_freed_memory()
+
+    def _attach_buckets(self, call: str) -> None:
+        for bucket in self.buckets:
+            bucket.model = self
+        self.trained_buckets = [bucket for bucket in self.buckets if bucket.plan.is_trained]
+        for bucket in self.trained_buckets:
+            bucket.prepare_training(reduce_dtype(bucket.plan, self.mesh, self.config))
+        self.changes = ChangeDetector(self.module, self.param_groups, self.infos)
+        if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
+            is_joining = self.changes.is_joining_optimizer
+            install_hooks(self.module, sharded, self.config, is_joining, self._stage3_hooks)
+        self.reducer.attach(self.trained_buckets)
+        self.register_shards(call)
+
+    def _warn_of_untrained(self, planned: ModelPlan) -> None:
+        known = {id(info.parameter) for info in self.infos}
+        new = (info for info in planned.infos if id(info.parameter) not in known)
+        names = [info.name for info in new if info.parameter.requires_grad and not info.is_trained]
+        if names and self.optimizer is not None and is_first_rank():
+            warn_once(
+                f"{names[0]} is new, and in none of the optimizer's groups, so it is not trained. "
+                "Pass it to optimizer.add_param_group."
+            )
+
+    def _reduce_everything(self, control: Control, share: float) -> None:
+        self.reducer.flush(share)
+        control.barrier()
+        self.reducer.drain()
+
+    def _close_buckets(self) -> None:
+        if self.optimizer is not None:
+            self.optimizer.close()
+        self.reducer.attach([])
+        self._stage3_hooks.close()
+        for bucket in self.buckets:
+            bucket.close()
+        self.buckets, self.trained_buckets = [], []
+        self.collectives.close()
 
     def _check_all_used(self) -> None:
-        unused = (piece.entry for piece in self.pieces() if not piece.is_used)
-        own = next((entry.name for entry in unused if entry.parameter.requires_grad), None)
-        if name := next(filter(None, self.coordinator.meet("step", own).values()), None):
+        unused = (fragment.info for fragment in self.fragments() if not fragment.is_used)
+        own = next((info.name for info in unused if info.parameter.requires_grad), None)
+        if name := next(filter(None, self.order.all_gather_object("step", own).values()), None):
             raise UsageError(
                 f"No rank has a gradient for {name}, and ignore_unused_parameters "
                 "is false. Use or freeze the parameter, or remove that key."
             )
-
-    def _make_groups(
-        self, plans: Sequence[BucketPlan], same_host: bool
-    ) -> dict[tuple[int, ...], Group]:
-        fabric, rank = get_fabric(), self.topology.rank
-        wanted = {self.coordinator.ranks, *(entry.ranks for entry in self.entries)}
-        for sharding in {plan.sharding for plan in plans}:
-            wanted |= {sharding.gather_ranks(rank), sharding.refresh_ranks(rank)}
-        return fabric.groups(wanted, fabric.choose_transport(self.coordinator, same_host))
-
-    def _adopt(self, plans: Sequence[BucketPlan], param_groups: object) -> list[Weights]:
-        """Fill the buckets, and take over from any engine that had these parameters before."""
-        bucketed = dict.fromkeys(entry for plan in plans for entry in plan.entries)
-        for entry in bucketed:
-            if (
-                previous := _owners.get(id(entry.parameter))
-            ) is not None and not previous.is_closed:
-                if previous.optimizer is not None:
-                    previous.optimizer.hand_over(param_groups)
-                previous.close()
-
-        adopted: list[Weights] = []
-        counts: Counter[tuple[int, ...]] = Counter()
-        for position, plan in enumerate(plans):
-            ranks = plan.sharding.ranks
-            key = (self._serial, hash(ranks), counts[ranks])
-            counts[ranks] += 1
-            kind = ShardedWeights if plan.sharding.releases else Weights
-            adopted.append(kind(plan, self._groups, self.coordinator, key, position))
-            adoption.fill(adopted[-1], self.stage)
-        for entry in self.entries:
-            if entry in bucketed:
-                _owners[id(entry.parameter)] = self
-            else:
-                adoption.adopt_unbucketed(entry, self._groups)
-        return adopted
-
-    def exchange_locations(self, call: str) -> None:
-        """Tell the peers where to read this rank's weights, if they read them directly."""
-        mine = {("kept", each.key): each.group.locate(each.kept) for each in self._sharded}
-        for bucket in self.buckets:
-            mine["owned", bucket.weights.key] = bucket.refresh_group.locate(bucket.owned_weights)
-        theirs = self.coordinator.meet(call, mine)
-        for weights in self._sharded:
-            weights.locations = {r: theirs[r]["kept", weights.key] for r in weights.group.ranks}
-        for bucket in self.buckets:
-            name = ("owned", bucket.weights.key)
-            bucket.refresh_locations = {r: theirs[r][name] for r in bucket.refresh_group.ranks}
-
-        if self._groups[self.coordinator.ranks].reads_peers_directly:
-            _read_by_peers[self.coordinator, self._serial] = [each.kept for each in self._sharded]
-        if not all(weights.needs_no_peers for weights in self._sharded):
-            get_fabric().serve_at_exit(self.coordinator)
-
-    def _in_shared_order(self) -> list[Bucket]:
-        """The buckets in an order that ranks agree on, whichever local ones each has."""
-        return sorted(self.buckets, key=lambda bucket: bucket.weights.key)
-
-
-def owner_of(parameter: torch.Tensor) -> ShardedModel | None:
-    """The live model that has the parameter in a bucket."""
-    owner = _owners.get(id(parameter))
-    return None if owner is None or owner.is_closed else owner
-
-
-def _dtype(name: str | None) -> torch.dtype | None:
-    return getattr(torch, name) if name else None

@@ -1,58 +1,80 @@
-"""Deciding which parameters share a bucket, and how each bucket is cut. Nothing is allocated."""
+"""Deciding which parameters share a bucket, how it is cut, and which buffers it has. Pure."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from zerocore.config import Config
-from zerocore.errors import ConfigError
-from zerocore.zero.layout import Sharding, lay_out
-from zerocore.zero.registry import Entry
+from zerocore.parallel.mesh import Mesh
+from zerocore.parallel.placement import Placement
+from zerocore.zero.layout import Layout, Sharding, lay_out
+from zerocore.zero.params import ParamInfo
+from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Tier, state_name
 
-# Past these lengths a bucket only costs memory and delays the first reduction. Shorter ones
+# Past these lengths a bucket only costs memory and delays the first reduce-scatter. Shorter ones
 # make the ranks wait for each other more often.
 _HOST_BUCKET_LIMIT = 2**23
 _DEVICE_BUCKET_LIMIT = 2**26
 
 
-@dataclass(frozen=True)
-class Offload:
-    """Which of a bucket's buffers live on the host."""
-
-    state: bool = False  # The master copy and the optimizer's state.
-    gradient: bool = False
-    weights: bool = False  # The kept range.
-    pin_state: bool = False
-    pin_weights: bool = False
-    overlap: bool = False  # ZenFlow's worker has a master copy and a gradient sum of its own.
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BucketPlan:
     """Parameters of one dtype and placement, all trained or all not, in one flat buffer."""
 
-    entries: tuple[Entry, ...]
+    infos: tuple[ParamInfo, ...]
     spans: tuple[range, ...]
     numel: int
     sharding: Sharding
-    offload: Offload = Offload()
+    stage: int
+
+    @classmethod
+    def of(
+        cls, infos: Sequence[ParamInfo], layout: Layout, sharding: Sharding, stage: int
+    ) -> "BucketPlan":
+        """The bucket of those of `infos` that `layout` holds."""
+        members = tuple(infos[index] for index in layout.members)
+        return cls(members, layout.spans, layout.numel, sharding, stage)
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weights."""
-        return self.entries[0].flat_dtype
-
-    @property
-    def is_trained(self) -> bool:
-        """Whether the bucket has gradients."""
-        return self.entries[0].is_trained
+        return self.infos[0].flat_dtype
 
     @property
     def master_dtype(self) -> torch.dtype:
-        """The dtype of the master copy and of the optimizer's state."""
+        """The dtype of the master weights and of the optimizer's state."""
         return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def placement(self) -> Placement:
+        return self.infos[0].placement
+
+    @property
+    def is_trained(self) -> bool:
+        return self.infos[0].is_trained
+
+    @property
+    def optimizer_numel(self) -> int:
+        """The length of an optimizer shard."""
+        return self.numel // self.sharding.optimizer_shards
+
+    @cached_property
+    def optimizer_shards(self) -> list[range]:
+        """Each rank's."""
+        return [self.sharding.optimizer_shard(self.numel, rank) for rank in self.sharding.ranks]
+
+    def view(self, unsharded: torch.Tensor, index: int) -> torch.Tensor:
+        """One parameter in the unsharded bucket."""
+        span = self.spans[index]
+        return self.infos[index].unflatten(unsharded[span.start : span.stop])
+
+
+def named_dtype(name: str | None) -> torch.dtype | None:
+    """The dtype that a config key names, if it is set."""
+    return getattr(torch, name) if name else None
 
 
 def weight_dtype(config: Config) -> torch.dtype | None:
@@ -62,7 +84,14 @@ def weight_dtype(config: Config) -> torch.dtype | None:
     return torch.bfloat16 if config.bf16.enabled else None
 
 
-def plan_buckets(entries: Sequence[Entry], config: Config, on_host: bool) -> list[BucketPlan]:
+def reduce_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
+    """The dtype in which a bucket's gradients are sent."""
+    if mesh.sequence_parallel_size > 1:
+        return named_dtype(config.seq_parallel_communication_data_type) or plan.master_dtype
+    return named_dtype(config.communication_data_type) or plan.dtype
+
+
+def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> list[BucketPlan]:
     """The buckets, in the order of their first parameters, for a CPU device if `on_host`.
 
     Below stage 3 an untrained parameter is in none, and stays as it is.
@@ -73,73 +102,76 @@ def plan_buckets(entries: Sequence[Entry], config: Config, on_host: bool) -> lis
         zero.allgather_bucket_size,
         _HOST_BUCKET_LIMIT if on_host else _DEVICE_BUCKET_LIMIT,
     )
-    persistent = _persistent_entries(entries, config)
+    persistent = _persistent_parameters(infos, config)
 
-    alike: dict[tuple[Sharding, Hashable], list[Entry]] = defaultdict(list)
-    for entry in entries:
-        if entry.is_trained or zero.stage == 3:
-            sharding = _sharding_of(entry, config, entry in persistent)
-            unit = entry.unit if sharding.releases else None
-            alike[sharding, (entry.flat_dtype, entry.is_trained, entry.is_local, unit)].append(
-                entry
-            )
+    alike: dict[tuple[Sharding, Hashable], list[ParamInfo]] = defaultdict(list)
+    for info in infos:
+        if info.is_trained or zero.stage == 3:
+            sharding = _sharding_of(info, config, info in persistent)
+            unit = info.unit if sharding.reshards else None
+            alike[sharding, (info.flat_dtype, info.is_trained, info.placement, unit)].append(info)
 
     plans = [
-        BucketPlan(
-            tuple(members[i] for i in layout.members),
-            layout.spans,
-            layout.numel,
-            sharding,
-            _offload_of(sharding, config),
-        )
+        BucketPlan.of(members, layout, sharding, zero.stage)
         for (sharding, _), members in alike.items()
-        for layout in lay_out([entry.numel for entry in members], limit, sharding.state_shards)
+        for layout in lay_out([info.numel for info in members], limit, sharding.optimizer_shards)
     ]
-    order = {entry: index for index, entry in enumerate(entries)}
-    return sorted(plans, key=lambda plan: order[plan.entries[0]])
+    order = {info: index for index, info in enumerate(infos)}
+    return sorted(plans, key=lambda plan: order[plan.infos[0]])
 
 
-def _persistent_entries(entries: Sequence[Entry], config: Config) -> set[Entry]:
-    """Parameters so small that gathering them would cost more than keeping them whole."""
+def declare_buffers(
+    plan: BucketPlan, config: Config, state_keys: Sequence[str] = ()
+) -> dict[str, Buffer]:
+    """A bucket's buffers, for an optimizer that keeps `state_keys` for each element."""
+    zero = config.zero_optimization
+    offloads_param = zero.offload_param.device == "cpu" and plan.sharding.reshards
+    param = declare_param(plan, offloads_param, zero.offload_param.pin_memory)
+    if not plan.is_trained:
+        return {PARAM: param}
+
+    tier = Tier.HOST if zero.offload_optimizer.device == "cpu" else Tier.DEVICE
+    state = Buffer(plan.optimizer_numel, plan.master_dtype, "optimizer", tier)
+    copied = state._replace(is_pinned=zero.offload_optimizer.pin_memory)
+    grad_dtype = named_dtype(config.data_types.grad_accum_dtype) or plan.master_dtype
+    buffers = {PARAM: param, GRAD: copied._replace(dtype=grad_dtype, category="gradients")}
+    if is_narrow := plan.dtype != plan.master_dtype:
+        buffers[MASTER] = state
+    if tier is not param.tier:
+        narrow = copied._replace(dtype=plan.dtype, category="buffers")
+        buffers[PARAM_COPY] = narrow if is_narrow else copied
+    return buffers | {state_name(key): state for key in state_keys}
+
+
+def declare_param(plan: BucketPlan, on_host: bool, pinned: bool) -> Buffer:
+    """The buffer for a bucket's parameter shard."""
+    numel = plan.numel // plan.sharding.param_shards
+    return Buffer(numel, plan.dtype, "weights", Tier.HOST if on_host else Tier.DEVICE, pinned)
+
+
+def host_bytes(buffers: Mapping[str, Buffer]) -> int:
+    """How much of a bucket's state is offloaded."""
+    return sum(buffer.nbytes for buffer in buffers.values() if buffer.tier is Tier.HOST)
+
+
+def _persistent_parameters(infos: Sequence[ParamInfo], config: Config) -> set[ParamInfo]:
+    """Those so small that an all-gather would cost more than keeping them unsharded."""
     zero = config.zero_optimization
     persistent = set()
     # A budget for each placement, so that ranks agree whatever their local parameters are.
-    spent: dict[Hashable, int] = defaultdict(int)
-    for entry in entries:
-        placement = (entry.ranks, entry.is_local)
-        small = entry.numel <= zero.stage3_param_persistence_threshold
-        if small and spent[placement] + entry.numel <= zero.stage3_model_persistence_threshold:
-            spent[placement] += entry.numel
-            persistent.add(entry)
+    spent: dict[Placement, int] = defaultdict(int)
+    for info in infos:
+        small = info.numel <= zero.stage3_param_persistence_threshold
+        if small and spent[info.placement] + info.numel <= zero.stage3_model_persistence_threshold:
+            spent[info.placement] += info.numel
+            persistent.add(info)
     return persistent
 
 
-def _offload_of(sharding: Sharding, config: Config) -> Offload:
-    zero = config.zero_optimization
-    state = zero.offload_optimizer.device == "cpu"
-    return Offload(
-        state,
-        gradient=state
-        and zero.zenflow is None,  # ZenFlow sends only part of it, after the verdict.
-        weights=zero.offload_param.device == "cpu" and sharding.releases,
-        pin_state=zero.offload_optimizer.pin_memory,
-        pin_weights=zero.offload_param.pin_memory,
-        overlap=zero.zenflow is not None and zero.zenflow.overlap_step,
-    )
-
-
-def _sharding_of(entry: Entry, config: Config, persistent: bool) -> Sharding:
-    zero = config.zero_optimization
-    size = len(entry.ranks)
-    is_private = entry.is_local and size == 1 and zero.offload_param.device == "none"
-    if zero.stage < 3 or persistent or is_private or entry.unit is None:
-        return Sharding(entry.ranks, 1, size if zero.stage else 1)
-    partition = zero.zero_hpz_partition_size
-    if partition <= 1 or entry.is_local:
-        return Sharding(entry.ranks, size, size, releases=True)
-    if size % partition and partition < size:
-        raise ConfigError(
-            f"zero_optimization.zero_hpz_partition_size is {partition}, which does not divide "
-            f"the {size} data-parallel ranks. Use a divisor, such as the number of GPUs in a node."
-        )
-    return Sharding(entry.ranks, min(partition, size), size, releases=True)
+def _sharding_of(info: ParamInfo, config: Config, persistent: bool) -> Sharding:
+    zero, placement = config.zero_optimization, info.placement
+    size = len(placement.ranks)
+    is_private = placement.is_local and size == 1 and zero.offload_param.device == "none"
+    if zero.stage < 3 or persistent or is_private or info.unit is None:
+        return Sharding(placement.ranks, 1, size if zero.stage else 1)
+    return Sharding(placement.ranks, placement.param_shards, size, reshards=True)

@@ -2,31 +2,31 @@
 
 import time
 import weakref
-from typing import Any
 
 import torch
 
 from zerocore.accelerator import get_accelerator
 from zerocore.engine.report.monitors import Monitor, open_monitors
 from zerocore.engine.report.progress import Pace, Report
-from zerocore.errors import ConfigError
 from zerocore.log import logger
+from zerocore.parallel.mesh import world_control
 from zerocore.phases import clock
+from zerocore.train_state import TrainState
 
 
-class Watch:
-    """Reports an engine's progress. Making one is collective.
+class Reporter:
+    """Reports an engine's progress. Making one is collective over the whole job.
 
     A step that reports nothing costs no wait for the device and no message to another rank.
     """
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = weakref.proxy(engine)  # Or a dropped engine would wait for the collector.
-        trains = engine.optimizer is not None
-        self._is_timed = trains and engine.settings.wall_clock_breakdown
-        self._steps_per_print = engine.settings.steps_per_print
+    def __init__(self, run: TrainState) -> None:
+        self._run = run
+        trains = run.optimizer is not None
+        self._is_timed = trains and run.config.wall_clock_breakdown
+        self._steps_per_print = run.config.steps_per_print
         self._monitors: dict[str, Monitor] = {}
-        self._is_monitored = trains and self._start_monitors()
+        self._is_monitored = self._start_monitors()
         self._losses: list[torch.Tensor] = []
         self._since_print = _Stopwatch(self._is_timed)
         self._since_write = _Stopwatch(self._is_timed)
@@ -35,18 +35,18 @@ class Watch:
 
     def note_loss(self, loss: torch.Tensor) -> None:
         """Called by `backward` with the detached share of the window's loss."""
-        if self._is_reported(self._engine.global_steps + 1):
+        if self._is_reported(self._run.global_steps + 1):
             self._losses.append(loss.reshape(()))
 
     def after_update(self) -> None:
         """Called by all ranks after each applied or skipped update."""
-        engine = self._engine
+        run = self._run
         for stopwatch in (self._since_print, self._since_write):
-            stopwatch.count(engine.batch_sizes.total)
-        report = self._gather_report() if self._is_reported(engine.global_steps) else None
-        if engine.global_rank != 0:
+            stopwatch.count(run.batch_sizes.total)
+        report = self._gather_report() if self._is_reported(run.global_steps) else None
+        if run.mesh.rank != 0:
             return
-        if engine.global_steps % (self._steps_per_print or 1) == 0:
+        if run.global_steps % (self._steps_per_print or 1) == 0:
             self._print(report)
         if report and self._monitors:
             self._write(report.metrics(self._since_write.lap()))
@@ -59,37 +59,35 @@ class Watch:
 
     def _start_monitors(self) -> bool:
         """Whether there are any. Only the first rank's sections count, and all ranks fail alike."""
-        engine, failure = self._engine, None
-        try:
-            if engine.global_rank == 0:
-                self._monitors = open_monitors(engine.settings)
-        except ConfigError as error:
-            failure = str(error)
-        by_rank = engine.sharded.coordinator.meet("initialize", (bool(self._monitors), failure))
-        is_monitored, failure = by_rank[min(by_rank)]
-        if failure:
-            raise ConfigError(failure)
-        return is_monitored
+        control = world_control("initialize")
+
+        def start() -> bool:
+            is_first = self._run.optimizer is not None and control.rank == 0
+            self._monitors = open_monitors(self._run.config) if is_first else {}
+            return bool(self._monitors)
+
+        is_monitored = control.run_and_gather(start)[0]
+        return is_monitored and self._run.mesh.shard[0] == 0
 
     def _is_reported(self, step: int) -> bool:
         every = self._steps_per_print
         return self._is_monitored or bool(every and step % every == 0)
 
     def _gather_report(self) -> Report:
-        engine = self._engine
+        run = self._run
         loss = torch.stack(self._losses).float().sum().item() if self._losses else None
         self._losses.clear()
         mine = (loss, get_accelerator().max_memory_allocated())
-        theirs = engine.sharded.coordinator.meet("step", mine).values()
+        theirs = run.mesh.order.all_gather_object("step", mine).values()
         losses = [loss for loss, _ in theirs if loss is not None]
-        has_norm = engine.settings.zero_optimization.compute_grad_norm
+        has_norm = run.config.zero_optimization.compute_grad_norm
         return Report(
-            step=engine.global_steps,
+            step=run.global_steps,
             loss=sum(losses) / len(losses) if losses else None,
-            learning_rates=[float(rate) for rate in engine.get_lr()],
-            norm=engine.verdict.norm if has_norm else None,
-            loss_scale=engine.loss_scaler.scale,
-            skipped_steps=engine.skipped_steps,
+            learning_rates=[float(group["lr"]) for group in run.model.param_groups],
+            norm=run.verdict.norm if run.verdict and has_norm else None,
+            loss_scale=run.loss_scaler.scale,
+            skipped_steps=run.skipped_steps,
             peak_memory=max(memory for _, memory in theirs),
         )
 
@@ -98,12 +96,12 @@ class Watch:
         if report and self._steps_per_print:
             logger.info(report.line(pace))
         if self._is_timed:
-            logger.info("step %d | %s", self._engine.global_steps, pace.breakdown())
+            logger.info("step %d | %s", self._run.global_steps, pace.breakdown())
 
     def _write(self, metrics: dict[str, float]) -> None:
         for name, monitor in list(self._monitors.items()):
             try:
-                monitor.write(metrics, self._engine.global_samples)
+                monitor.write(metrics, self._run.global_samples)
             except Exception as error:  # A lost chart is not worth a lost run.
                 logger.warning("The %s monitor failed, and records no more: %s", name, error)
                 del self._monitors[name]

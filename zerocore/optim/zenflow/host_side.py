@@ -5,20 +5,51 @@ from dataclasses import dataclass
 
 import torch
 
-from zerocore.accelerator import get_accelerator
 from zerocore.accelerator.interface import Event
+from zerocore.config.zero import ZenFlowConfig
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.device_side import DeviceSide
-from zerocore.optim.zenflow.ferry import Ferry, scatter
 from zerocore.optim.zenflow.selection import Selection
+from zerocore.optim.zenflow.staging import Staging, scatter
 from zerocore.optim.zenflow.worker import Job, Worker
-from zerocore.zero.offload import ZenFlowBucket
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.plan import BucketPlan
+from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Store, Tier, state_name
+
+RESULT = "zenflow.result"
+_SUM, _CLOSED_SUM, _ROUNDED = "zenflow.sum", "zenflow.closed_sum", "zenflow.rounded"
+
+
+def declare_buffers(
+    plan: BucketPlan, offloaded: dict[str, Buffer], config: ZenFlowConfig
+) -> dict[str, Buffer]:
+    """ZenFlow's buffers, from those of plain offload.
+
+    The gradient stays on the device and there is no copy of the weights, since ZenFlow moves only
+    the parts of both that it needs.
+    """
+    buffers = {name: buffer for name, buffer in offloaded.items() if name != PARAM_COPY}
+    wide, is_pinned = buffers[state_name("exp_avg")], buffers[GRAD].is_pinned
+    buffers[GRAD] = buffers[GRAD]._replace(tier=Tier.DEVICE)
+    buffers[MASTER] = wide._replace(is_pinned=is_pinned)
+    buffers[_SUM] = wide._replace(category="gradients")
+    if config.overlap_step:
+        buffers[RESULT] = buffers[MASTER]._replace(category="buffers")
+        buffers[_CLOSED_SUM] = buffers[_SUM]
+    if plan.dtype != plan.master_dtype:
+        buffers[_ROUNDED] = buffers[MASTER]._replace(dtype=plan.dtype, category="buffers")
+    # For the planner. DeviceSide allocates these itself, to fit each selection.
+    selected = wide._replace(numel=int(wide.numel * config.topk_ratio), tier=Tier.DEVICE)
+    tier = Tier.HOST if config.offload else Tier.DEVICE
+    buffers["zenflow.selected_master"] = selected
+    buffers["zenflow.selected_moments"] = selected._replace(numel=2 * selected.numel, tier=tier)
+    return buffers
 
 
 @dataclass
 class HostBuffers:
-    """Each is as long as the bucket's owned range. Without overlap some are the same tensor."""
+    """Each is as long as the optimizer shard. Without overlap some are the same tensor."""
 
     master: torch.Tensor  # What the weights were last made from.
     result: torch.Tensor  # What the update writes: the master to come.
@@ -29,15 +60,15 @@ class HostBuffers:
     rounded: torch.Tensor | None  # `result` in 16 bits, if the weights are.
 
     @classmethod
-    def allocate(cls, bucket: ZenFlowBucket) -> "HostBuffers":
-        """Buffers around the bucket's master, with zeros for the moments and sums."""
-        master, plan = bucket.master, bucket.weights.plan
-        exp_avg, exp_avg_sq, window_sum = (torch.zeros_like(master) for _ in range(3))
-        result, closed_sum, rounded = master, window_sum, None
-        if plan.offload.overlap:
-            result, closed_sum = bucket.empty_master().copy_(master), torch.zeros_like(master)
-        if plan.dtype != master.dtype:
-            rounded = get_accelerator().empty_host(len(master), plan.dtype, plan.offload.pin_state)
+    def of(cls, store: Store) -> "HostBuffers":
+        """The store's buffers, with zeros for the moments and sums."""
+        zeroed = (state_name("exp_avg"), state_name("exp_avg_sq"), _SUM)
+        exp_avg, exp_avg_sq, window_sum = (store[name].zero_() for name in zeroed)
+        master = result = store[MASTER]
+        closed_sum = window_sum
+        if RESULT in store.declared:
+            result, closed_sum = store[RESULT].copy_(master), store[_CLOSED_SUM].zero_()
+        rounded = store[_ROUNDED] if _ROUNDED in store.declared else None
         return cls(master, result, exp_avg, exp_avg_sq, window_sum, closed_sum, rounded)
 
     @property
@@ -51,50 +82,54 @@ class HostSide:
 
     def __init__(
         self,
-        bucket: ZenFlowBucket,
+        bucket: Bucket,
         selections: Sequence[Selection],
         buffers: HostBuffers,
         worker: Worker,
-        ferry: Ferry,
+        staging: Staging,
         has_result: bool,
     ) -> None:
         """Packs `buffers`, which must be in the bucket's order."""
         self._bucket, self._selections, self._buffers = bucket, selections, buffers
-        self._worker, self._ferry = worker, ferry
+        self._worker, self._staging = worker, staging
         self.columns = ColumnMap([each.strip(False) for each in selections], len(buffers.master))
         self._packed = slice(self.columns.length)
         for buffer in {*buffers.adam_state, buffers.result, buffers.window_sum}:
-            buffer[self._packed] = ferry.pick(buffer, self.columns, on_host=True)
+            buffer[self._packed] = staging.pick(buffer, self.columns, on_host=True)
         buffers.window_sum[self.columns.length :] = 0
         self.has_result = has_result
         self._fetching: Job | None = None
         self._updating: Job | None = None
         self._uploaded: Event | None = None
         # Of the weights as the master would make them, and as the result would.
-        self._checksum = _checksum(buffers.master[self._packed].to(bucket.weights.plan.dtype))
+        self._checksum = _checksum(buffers.master[self._packed].to(bucket.plan.dtype))
         self._result_checksum = self._seal() if has_result else self._checksum
 
     def add_gradient(self, multiplier: float) -> None:
         """Start adding the step's gradient to the window's."""
         bucket, spans = self._bucket, []
         for selection, span in zip(self._selections, self.columns.spans, strict=True):
-            if selection.piece.is_used and selection.has_rest:
+            if selection.fragment.is_used and selection.has_rest:
                 selection.in_window = True
                 spans.append(span)
         if not spans or not self.columns.length:
             return
-        if all(piece.is_used for piece in bucket.pieces):
+        if all(fragment.is_used for fragment in bucket.fragments):
             spans = [self._packed]
-        gradient, dtype, total = bucket.gradient, bucket.lossless_dtype, self._buffers.window_sum
-        ready = self._ferry.prepare(self.columns.length, gradient.dtype, dtype)
+        gradient, dtype, total = (
+            bucket.store[GRAD],
+            bucket.grad_shard.lossless_dtype,
+            self._buffers.window_sum,
+        )
+        ready = self._staging.prepare(self.columns.length, gradient.dtype, dtype)
 
         def add() -> None:
-            arrival = self._ferry.fetch(gradient, self.columns, dtype, ready)
+            arrival = self._staging.fetch(gradient, self.columns, dtype, ready)
             for span in spans:
                 total[span].add_(arrival[span], alpha=multiplier)
 
         self._fetching = job = self._worker.add_up(add)
-        bucket.lend_gradient(lambda: self._worker.wait([job]))
+        bucket.grad_shard.lend(lambda: self._worker.wait([job]))
 
     def start_update(self, settings: Sequence[AdamSettings], window_length: int) -> None:
         """Close the window. The last result must have been installed."""
@@ -107,7 +142,7 @@ class HostSide:
             if selection.in_window:
                 selection.host_step += 1
                 result, total, exp_avg, exp_avg_sq = (buffer[span] for buffer in state)
-                by_group.setdefault(selection.piece.entry.group_index or 0, []).append(
+                by_group.setdefault(selection.fragment.info.group_index or 0, []).append(
                     AdamSegment(result, total, exp_avg, exp_avg_sq, None, selection.host_step)
                 )
             selection.open_window()
@@ -134,20 +169,20 @@ class HostSide:
 
     def checksum_now(self) -> torch.Tensor:
         """Start summing the unselected weights, for `adopt_edits`."""
-        on_host = self._bucket.weights.plan.offload.weights
-        return _checksum(self._ferry.pick(self._bucket.owned_weights, self.columns, on_host))
+        weights, on_host = self._bucket.store.shard(PARAM), self._bucket.is_offloaded
+        return _checksum(self._staging.pick(weights, self.columns, on_host))
 
-    def adopt_edits(self, checksum: torch.Tensor) -> None:
+    def adopt_edits(self, checksum: torch.Tensor, was_edited: bool) -> None:
         """Take over the script's edits to the weights. Without any, this costs no transfer."""
         bucket, buffers, packed = self._bucket, self._buffers, self._packed
-        if not bucket.take_note_of_edits() and int(checksum) == int(self._checksum):
+        if not was_edited and int(checksum) == int(self._checksum):
             return
-        weights = bucket.owned_weights
-        if bucket.weights.plan.offload.weights:
-            current = self._ferry.pick(weights, self.columns, on_host=True)
+        weights = bucket.store.shard(PARAM)
+        if bucket.is_offloaded:
+            current = self._staging.pick(weights, self.columns, on_host=True)
         else:
-            ready = self._ferry.prepare(self.columns.length, weights.dtype)
-            current = self._ferry.fetch(weights, self.columns, weights.dtype, ready)
+            ready = self._staging.prepare(self.columns.length, weights.dtype)
+            current = self._staging.fetch(weights, self.columns, weights.dtype, ready)
         adopt_edits(current, buffers.master[packed], buffers.result[packed])
         self._checksum = checksum
         if self.has_result:
@@ -157,12 +192,12 @@ class HostSide:
         """Write the result into the unselected weights, and nowhere else."""
         if not self.has_result:
             return
-        buffers, weights = self._buffers, self._bucket.owned_weights
+        buffers, weights = self._buffers, self._bucket.store.shard(PARAM)
         source = (buffers.result if buffers.rounded is None else buffers.rounded)[self._packed]
-        if self._bucket.weights.plan.offload.weights:
+        if self._bucket.is_offloaded:
             scatter(source, weights, self.columns)
         else:
-            self._uploaded = self._ferry.deliver(source, weights, self.columns)
+            self._uploaded = self._staging.deliver(source, weights, self.columns)
         buffers.master, buffers.result = buffers.result, buffers.master
         self.has_result, self._checksum = False, self._result_checksum
 

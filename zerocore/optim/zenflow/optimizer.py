@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -11,16 +11,17 @@ from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ZerocoreError
 from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
-from zerocore.optim.interface import PENDING_MASTER, PieceState, ShardOptimizer
-from zerocore.optim.zenflow.ferry import Ferry
 from zerocore.optim.zenflow.host_side import HostSide
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
-from zerocore.optim.zenflow.worker import BackgroundWorker, Worker
-from zerocore.zero.bucket import Bucket, Piece
+from zerocore.optim.zenflow.staging import Staging
+from zerocore.optim.zenflow.worker import Worker
+from zerocore.zero.bucket import Bucket
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.offload import ZenFlowBucket
+from zerocore.zero.optimizer import FragmentState, ShardOptimizer
+from zerocore.zero.params import Fragment
+from zerocore.zero.store import Category, Tier
 
 
 class ZenFlow(ShardOptimizer):
@@ -31,24 +32,18 @@ class ZenFlow(ShardOptimizer):
         source: torch.optim.Optimizer,
         model: ShardedModel,
         config: ZenFlowConfig,
-        steps_per_epoch: Callable[[], int | None],
+        worker: Worker,
+        steps_per_epoch: int | None,
     ) -> None:
-        self.selection_interval = steps_between_selections(config, steps_per_epoch())
         super().__init__(source, model)
-        self.config = config
+        self.config, self.worker = config, worker
+        self.selection_interval = steps_between_selections(config, steps_per_epoch)
         self.position = Position()
-        training_share = config.pt_reserved_cores_perc
-        self.worker = BackgroundWorker(training_share) if config.overlap_step else Worker()
-        self._ferry = Ferry(any(each.weights.plan.offload.pin_state for each in model.buckets))
+        self._staging = Staging(model.config.zero_optimization.offload_optimizer.pin_memory)
         self._splits: dict[Bucket, Split] = {
-            bucket: Split(bucket, self.worker, self._ferry, config.offload)
-            for bucket in cast(list[ZenFlowBucket], model.buckets)
+            bucket: Split(bucket, worker, self._staging, config.offload)
+            for bucket in model.trained_buckets
         }
-        model.on_close.callback(self._close)
-        for piece in model.pieces():
-            if piece.state:  # From steps that the optimizer took before `initialize`.
-                self._splits[piece.bucket].restore(piece, super().snapshot(piece))
-                piece.state = {}
 
     def update(self, multiplier: float) -> None:
         self._check_worker()
@@ -83,51 +78,50 @@ class ZenFlow(ShardOptimizer):
         if self.model.is_closed or not self._has_pending_work():
             return
         self.model.check_on_device("flush()")
-        with self.model.coordinator.fence("flush"):
-            self.model.settle()
+        with self.model.collectives.writing_shards("flush"):
+            self.model.adopt_edits()
             self._land_everything(self._settings())
-        self.model.refresh_weights("flush")
+        self.model.all_gather_params("flush")
 
-    def snapshot(self, piece: Piece) -> PieceState:
-        state = self._splits[piece.bucket].snapshot(piece)
+    def snapshot(self, fragment: Fragment) -> FragmentState:
+        state = self._splits[fragment.bucket].snapshot(fragment)
         if self.worker.failure is not None:
             raise _worker_error(f"on this rank: {self.worker.failure!r}") from self.worker.failure
         return state
 
-    def restore(self, piece: Piece, state: PieceState) -> None:
-        self._splits[piece.bucket].restore(piece, state)
-
-    def write_state(self, piece: Piece, key: str, value: torch.Tensor) -> None:
-        self.snapshot(piece).elements[key].copy_(value)
-
-    def exported_master(self, piece: Piece) -> torch.Tensor:
-        state = self.snapshot(piece)
-        return state.elements.get(PENDING_MASTER, state.master)
+    def restore(self, fragment: Fragment, state: FragmentState) -> None:
+        self._splits[fragment.bucket].restore(fragment, state)
 
     def shared_state(self) -> dict[str, Any]:
         return {"zenflow.position": asdict(self.position)}
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
+        self.position = Position(**state.get("zenflow.position", {}))
+
+    def discard_pending(self) -> None:
         for split in self._splits.values():
             split.discard_pending()
         self.worker.failure = None
-        self.position = Position(**state.get("zenflow.position", {}))
 
-    def leave_device(self) -> None:
+    def move_state(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for split in self._splits.values():
             split.make_whole()
-        self._ferry.release()
+        self._staging.release()
 
-    def holdings(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    def other_tensors(self) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
         for split in self._splits.values():
-            yield from (("optimizer", tensor, on_host) for tensor, on_host in split.tensors())
-        yield from (("buffers", tensor, on_host) for tensor, on_host in self._ferry.tensors())
+            yield from (("optimizer", *each) for each in split.selected_tensors())
+        yield from (("buffers", *each) for each in self._staging.tensors())
+
+    def close(self) -> None:
+        self._splits.clear()
+        self._staging.release()
 
     def _settings(self) -> list[AdamSettings]:
         return [adam_settings(group) for group in self.source.param_groups]
 
     def _scores(self, multiplier: float) -> dict[Selection, torch.Tensor]:
-        splits = sorted(self._splits.values(), key=lambda split: split.bucket.weights.key)
+        splits = sorted(self._splits.values(), key=lambda split: split.bucket.key)
         selections = [selection for split in splits for selection in split.selections]
         return dict(zip(selections, column_scores(selections, multiplier), strict=True))
 
@@ -135,9 +129,9 @@ class ZenFlow(ShardOptimizer):
         self, scores: dict[Selection, torch.Tensor], settings: Sequence[AdamSettings]
     ) -> None:
         for selection, own in scores.items():
-            piece, ratio = selection.piece, self.config.topk_ratio
-            group_settings = settings[piece.entry.group_index or 0]
-            self._splits[piece.bucket].select(piece.index, own, ratio, group_settings)
+            fragment, ratio = selection.fragment, self.config.topk_ratio
+            group_settings = settings[fragment.info.group_index or 0]
+            self._splits[fragment.bucket].select(fragment.index, own, ratio, group_settings)
         self.position.next_selection = self.position.steps + self.selection_interval
 
     def _vote(self, scores: dict[Selection, torch.Tensor]) -> bool:
@@ -146,11 +140,13 @@ class ZenFlow(ShardOptimizer):
         for selection, own in scores.items():
             if selection.has_selected and selection.has_rest:
                 selection.note_norms(own)
-                piece = selection.piece  # Each rank that holds a matrix casts a part of its vote.
-                weight = Fraction(1, piece.bucket.group.size * piece.copies)
+                fragment = (
+                    selection.fragment
+                )  # Each rank that holds a matrix casts a part of its vote.
+                weight = Fraction(1, fragment.bucket.group.size * fragment.copies)
                 voters += weight
                 ayes += weight * selection.votes(self.position.window_length)
-        tallies = self.model.topology.gather_everywhere("step", (ayes, voters)).values()
+        tallies = self.model.mesh.control("step").all_gather_object((ayes, voters)).values()
         all_ayes, all_voters = map(sum, zip(*tallies, strict=True))
         return all_ayes >= Fraction(str(self.config.auto_ratio)) * all_voters
 
@@ -166,8 +162,8 @@ class ZenFlow(ShardOptimizer):
         """Install the last window's result, if there is one, on top of the script's edits."""
         hosts = self._wait_for_hosts()
         checksums = [host.checksum_now() for host in hosts]  # All first, to wait only once.
-        for host, checksum in zip(hosts, checksums, strict=True):
-            host.adopt_edits(checksum)
+        for split, host, checksum in zip(self._splits.values(), hosts, checksums, strict=True):
+            host.adopt_edits(checksum, split.take_note_of_edits())
         for host in hosts:
             host.install()
 
@@ -188,15 +184,10 @@ class ZenFlow(ShardOptimizer):
     def _check_worker(self) -> None:
         """Raise on all ranks if a job has failed on any. Collective."""
         failure = self.worker.failure
-        reports = self.model.topology.gather_everywhere("step", failure and repr(failure))
+        reports = self.model.mesh.control("step").all_gather_object(failure and repr(failure))
         for rank, report in reports.items():
             if report:
                 raise _worker_error(f"on rank {rank}: {report}") from failure
-
-    def _close(self) -> None:
-        self.worker.close()
-        self._splits.clear()
-        self._ferry.release()
 
 
 def _worker_error(where_and_what: str) -> ZerocoreError:

@@ -12,15 +12,15 @@ import torch
 
 from zerocore.op_builder import ops_for
 from zerocore.op_builder.columns import ColumnSegment, Strip
-from zerocore.zero.bucket import Piece
 from zerocore.zero.host_copies import host_copies
+from zerocore.zero.params import Fragment
 
 
 @dataclass(eq=False)
 class Selection:
-    """One parameter's columns and counts. All but `piece` is equal on the ranks that share it."""
+    """One parameter's columns and counts. All but `fragment` is equal on all its ranks."""
 
-    piece: Piece
+    fragment: Fragment
     mask: torch.Tensor  # A bool for each column. All are false until the first selection.
     host_step: int = 0
     device_step: int = 0
@@ -29,15 +29,15 @@ class Selection:
     other_norms: float = 0.0  # and of the other columns'.
 
     @classmethod
-    def of(cls, piece: Piece, saved: dict[str, Any]) -> "Selection":
+    def of(cls, fragment: Fragment, saved: dict[str, Any]) -> "Selection":
         """From what `saved` returned, from plain Adam's step count, or from nothing."""
-        entry, step = piece.entry, int(saved.get("step", 0))
+        info, step = fragment.info, int(saved.get("step", 0))
         if "zenflow.mask" not in saved:
-            width = entry.numel // entry.shape[0] if len(entry.shape) > 1 and entry.numel else 1
-            return cls(piece, torch.zeros(width, dtype=torch.bool, device="cpu"), step)
+            width = info.numel // info.shape[0] if len(info.shape) > 1 and info.numel else 1
+            return cls(fragment, torch.zeros(width, dtype=torch.bool, device="cpu"), step)
         counts = (saved[f"zenflow.{key}"] for key in ("host_step", "device_step", "in_window"))
         mask = saved["zenflow.mask"].to("cpu", copy=True)
-        return cls(piece, mask, *counts, *saved["zenflow.norms"].tolist())  # type: ignore[arg-type]
+        return cls(fragment, mask, *counts, *saved["zenflow.norms"].tolist())  # type: ignore[arg-type]
 
     def __post_init__(self) -> None:
         self._count = int(self.mask.sum())
@@ -71,10 +71,10 @@ class Selection:
         }
 
     def strip(self, selected: bool) -> Strip:
-        """Where one side's elements lie in the bucket's owned range."""
-        piece = self.piece
-        elements = range(piece.elements.start, piece.elements.stop)
-        return Strip(piece.in_bucket.start, elements, self.mask if selected else ~self.mask)
+        """Where one side's elements lie in the optimizer shard."""
+        fragment = self.fragment
+        elements = range(fragment.elements.start, fragment.elements.stop)
+        return Strip(fragment.in_shard.start, elements, self.mask if selected else ~self.mask)
 
     def choose(self, scores: torch.Tensor, ratio: float) -> None:
         """Select the columns with the top scores: ties go to the lower index, and NaN is last."""
@@ -106,17 +106,17 @@ def column_scores(selections: Sequence[Selection], multiplier: float) -> list[to
     Ranks must list the parameters that they share in the same order, and group after group.
     """
     scores: list[torch.Tensor] = []
-    for _, sharing in itertools.groupby(selections, lambda each: each.piece.bucket.group.ranks):
+    for _, sharing in itertools.groupby(selections, lambda each: each.fragment.bucket.group.ranks):
         members = list(sharing)
-        group, widths = members[0].piece.bucket.group, [len(each.mask) for each in members]
+        group, widths = members[0].fragment.bucket.group, [len(each.mask) for each in members]
         sums = torch.zeros(sum(widths), dtype=torch.float64, device=group.device)
         segments = [
-            ColumnSegment(each.piece.gradient, each.piece.elements.start, own)
+            ColumnSegment(each.fragment.grad, each.fragment.elements.start, own)
             for each, own in zip(members, sums.split(widths), strict=True)
-            if each.piece.is_used and len(own) > 1
+            if each.fragment.is_used and len(own) > 1
         ]
         ops_for(group.device).columns.sum_squares(segments)
-        (total,) = group.start_all_reduce(sums).finish()
+        total = group.all_reduce(sums).wait()
         on_host = torch.empty_like(total, device="cpu")
         host_copies().to_host(on_host, total).synchronize()
         scores += on_host.mul_(multiplier**2).split(widths)

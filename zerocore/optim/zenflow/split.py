@@ -4,24 +4,26 @@ Note [Two forms]
 ----------------
 While training, the state is *packed*: each side has its own elements end to end, so that the Adam
 op and the transfers run on plain ranges. For a selection, a checkpoint or a getter it is made
-*whole*: all of it on the host, in the bucket's order, where a piece is a slice. Changing form only
-moves elements, so it never changes a number.
+*whole*: all of it on the host, in the bucket's order, where a fragment is a slice. Changing form
+only moves elements, so it never changes a number.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from zerocore.op_builder import AdamSettings
 from zerocore.op_builder.columns import ColumnMap
-from zerocore.optim.interface import PENDING_MASTER, PieceState
 from zerocore.optim.zenflow.device_side import DeviceSide
-from zerocore.optim.zenflow.ferry import Ferry, scatter
-from zerocore.optim.zenflow.host_side import HostBuffers, HostSide, adopt_edits
+from zerocore.optim.zenflow.host_side import RESULT, HostBuffers, HostSide, adopt_edits
 from zerocore.optim.zenflow.selection import Selection
+from zerocore.optim.zenflow.staging import Staging, scatter
 from zerocore.optim.zenflow.worker import Worker
-from zerocore.zero.bucket import Piece
-from zerocore.zero.offload import ZenFlowBucket
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.optimizer import PENDING_MASTER, FragmentState
+from zerocore.zero.params import Fragment
+from zerocore.zero.store import MASTER, Tier
 
 _WINDOW_SUM = "zenflow.window_sum"
 
@@ -36,13 +38,23 @@ class Sides(NamedTuple):
 class Split:
     """Holds the state in either form, and changes it as needed; see Note [Two forms]."""
 
-    def __init__(self, bucket: ZenFlowBucket, worker: Worker, ferry: Ferry, offload: bool) -> None:
+    def __init__(self, bucket: Bucket, worker: Worker, staging: Staging, offload: bool) -> None:
         self.bucket = bucket
-        self.selections = [Selection.of(piece, {}) for piece in bucket.pieces]
-        self.buffers = HostBuffers.allocate(bucket)
+        self.selections = [Selection.of(fragment, {}) for fragment in bucket.fragments]
         self.sides: Sides | None = None  # None while the state is whole.
-        self._worker, self._ferry, self._offload = worker, ferry, offload
+        self._worker, self._staging, self._offload = worker, staging, offload
         self._has_result = False  # While the state is whole.
+        self._edit_count = bucket.edit_count()
+
+    @cached_property
+    def buffers(self) -> HostBuffers:
+        """Allocated on first use, so that a rebuild frees the old ones as it fills these."""
+        return HostBuffers.of(self.bucket.store)
+
+    def take_note_of_edits(self) -> bool:
+        """Whether autograd has seen an edit of the weights since the last call."""
+        before, self._edit_count = self._edit_count, self.bucket.edit_count()
+        return before != self._edit_count
 
     def pack(self) -> Sides:
         """The packed form."""
@@ -50,7 +62,9 @@ class Split:
             bucket, selections, buffers = self.bucket, self.selections, self.buffers
             self.sides = Sides(
                 DeviceSide(bucket, selections, buffers.adam_state, self._offload),
-                HostSide(bucket, selections, buffers, self._worker, self._ferry, self._has_result),
+                HostSide(
+                    bucket, selections, buffers, self._worker, self._staging, self._has_result
+                ),
             )
         return self.sides
 
@@ -62,9 +76,8 @@ class Split:
         host.wait()
         host.unpack(device)
         self._has_result = host.has_result
-        self.bucket.master = self.buffers.master
-        for piece in self.bucket.pieces:
-            piece.take_views()
+        if self.buffers.master is not self.bucket.store[MASTER]:  # They take turns.
+            self.bucket.store.swap(MASTER, RESULT)
 
     def select(
         self, index: int, scores: torch.Tensor, ratio: float, settings: AdamSettings
@@ -79,12 +92,12 @@ class Split:
             self._rescale(selection, selection.mask & ~was_selected, *steps, settings)
             self._rescale(selection, was_selected & ~selection.mask, *steps[::-1], settings)
 
-    def snapshot(self, piece: Piece) -> PieceState:
-        """Live views of the piece's state."""
+    def snapshot(self, fragment: Fragment) -> FragmentState:
+        """Live views of the fragment's state."""
         self.make_whole()
-        buffers, here, selection = self.buffers, piece.in_bucket, self.selections[piece.index]
-        assert piece.weight is not None
-        adopt_edits(piece.weight.cpu(), piece.master, buffers.result[here])
+        buffers, here, selection = self.buffers, fragment.in_shard, self.selections[fragment.index]
+        assert fragment.weight is not None
+        adopt_edits(fragment.weight.cpu(), fragment.master, buffers.result[here])
         wanted = {
             "exp_avg": selection.has_moments,
             "exp_avg_sq": selection.has_moments,
@@ -92,17 +105,18 @@ class Split:
             PENDING_MASTER: self._has_result,
         }
         elements = {key: buffer[here] for key, buffer in self._named().items() if wanted[key]}
-        return PieceState(piece.master, elements, selection.saved())
+        return FragmentState(fragment.master, elements, selection.saved())
 
-    def restore(self, piece: Piece, state: PieceState) -> None:
+    def restore(self, fragment: Fragment, state: FragmentState) -> None:
         """Take over a snapshot, or plain Adam's. Without overlap a pending result lands at once."""
         self.make_whole()
-        piece.master.copy_(state.master)
-        elements = {PENDING_MASTER: piece.master, **state.elements}
+        fragment.master.copy_(state.master)
+        elements = {PENDING_MASTER: fragment.master, **state.elements}
         for key, buffer in self._named().items():
-            buffer[piece.in_bucket] = elements.get(key, 0)
-        piece.write_weight()
-        self.selections[piece.index] = Selection.of(piece, state.shared)
+            buffer[fragment.in_shard] = elements.get(key, 0)
+        assert fragment.weight is not None
+        fragment.weight.copy_(fragment.master)
+        self.selections[fragment.index] = Selection.of(fragment, state.shared)
         if PENDING_MASTER in state.elements and self.buffers.result is not self.buffers.master:
             self._has_result = True
 
@@ -116,12 +130,12 @@ class Split:
         for selection in self.selections:
             selection.open_window()
 
-    def tensors(self) -> list[tuple[torch.Tensor, bool]]:
-        """The state, and whether each tensor of it is on the host."""
-        held = [(buffer, True) for buffer in vars(self.buffers).values() if buffer is not None]
-        if self.sides is not None:
-            held += [(self.sides.device.master, False), (self.sides.device.moments, self._offload)]
-        return held
+    def selected_tensors(self) -> list[tuple[Tier, torch.Tensor]]:
+        """The selected elements' state, which is not in the store."""
+        if self.sides is None:
+            return []
+        device, tier = self.sides.device, Tier.HOST if self._offload else Tier.DEVICE
+        return [(Tier.DEVICE, device.master), (tier, device.moments)]
 
     def _named(self) -> dict[str, torch.Tensor]:
         buffers = self.buffers
@@ -145,6 +159,6 @@ class Split:
         _, *moments = self.buffers.adam_state
         columns = ColumnMap([selection.strip(True)._replace(mask=moving)], len(moments[0]))
         for moment, beta in zip(moments, (settings.beta1, settings.beta2), strict=True):
-            packed = self._ferry.pick(moment, columns, on_host=True)
+            packed = self._staging.pick(moment, columns, on_host=True)
             packed *= (1 - beta**new_step) / (1 - beta**old_step)
             scatter(packed, moment, columns)

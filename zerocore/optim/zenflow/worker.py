@@ -2,7 +2,6 @@
 
 import os
 import socket
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,8 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from zerocore.accelerator import get_accelerator
-from zerocore.comm.fabric import get_fabric
+from zerocore.config.zero import ZenFlowConfig
+from zerocore.parallel.mesh import world_control
 
 Job = Future[None]
 
@@ -19,19 +19,17 @@ Job = Future[None]
 class Cores(NamedTuple):
     """Where a thread may run, and how many threads its ops may use."""
 
-    allowed: frozenset[int]  # Empty on a system that does not bind threads.
+    allowed: frozenset[int]
     threads: int
 
     @classmethod
     def current(cls) -> "Cores":
         """The calling thread's."""
-        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-        return cls(frozenset(allowed), torch.get_num_threads())
+        return cls(frozenset(os.sched_getaffinity(0)), torch.get_num_threads())
 
     def take(self) -> None:
         """Make them the calling thread's, and those of the threads that it starts."""
-        if self.allowed:
-            os.sched_setaffinity(0, self.allowed)
+        os.sched_setaffinity(0, self.allowed)
         torch.get_num_threads()  # A thread's first call resets its count to the process's.
         torch.set_num_threads(self.threads)
 
@@ -61,13 +59,11 @@ class Worker:
 
     def __init__(self) -> None:
         self.failure: Exception | None = None
-        self.waited_seconds = 0.0  # How long the jobs have held up training.
 
     def add_up(self, work: Callable[[], None]) -> Job:
         """Start a job that fetches gradients. These run in order."""
-        started, job = time.perf_counter(), Job()
+        job = Job()
         self._run(work)
-        self.waited_seconds += time.perf_counter() - started
         job.set_result(None)
         return job
 
@@ -77,10 +73,8 @@ class Worker:
 
     def wait(self, jobs: Iterable[Job | None]) -> None:
         """Block until the jobs have ended, well or not."""
-        started = time.perf_counter()
         for job in filter(None, jobs):
             job.result()
-        self.waited_seconds += time.perf_counter() - started
 
     def close(self) -> None:
         """Finish the jobs that were started."""
@@ -107,9 +101,9 @@ class BackgroundWorker(Worker):
         earlier = next(iter(self._open), None)
         self._rank_cores: Cores = earlier._rank_cores if earlier else Cores.current()
         self._open.add(self)
-        world, accelerator = get_fabric().world, get_accelerator()
-        card = (socket.gethostname(), self._rank_cores.allowed)
-        rivals = [rank for rank, other in world.meet("initialize", card).items() if other == card]
+        world, accelerator = world_control("initialize"), get_accelerator()
+        mine = (socket.gethostname(), self._rank_cores.allowed)
+        rivals = [rank for rank, theirs in world.all_gather_object(mine).items() if theirs == mine]
         self._rank_cores.take()
         place, usable = rivals.index(world.rank), accelerator.usable_cores()
         training, own = divide_cores(self._rank_cores, usable, place, len(rivals), training_share)
@@ -133,3 +127,8 @@ class BackgroundWorker(Worker):
         self._open.discard(self)
         if not self._open:
             self._rank_cores.take()
+
+
+def start_worker(config: ZenFlowConfig) -> Worker:
+    """The worker that the config asks for. Collective over the whole job."""
+    return BackgroundWorker(config.pt_reserved_cores_perc) if config.overlap_step else Worker()

@@ -1,0 +1,173 @@
+"""How bytes move: the collectives on flat buffers, in the form that GPU ranks use with NCCL.
+
+gloo.py and shared_memory/ override what CPU ranks do better another way. When a collective may
+start is not decided here, but in order.py.
+"""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from zerocore.accelerator import get_accelerator
+from zerocore.comm.gradient_buffer import GradientBuffer
+from zerocore.comm.order import Order
+from zerocore.comm.world import Ranks
+from zerocore.op_builder import Part
+from zerocore.torch_internals import all_gather_single, reduce_scatter_single
+
+Output = TypeVar("Output")
+
+
+class Work(Protocol):
+    """A backend's collective, or an event."""
+
+    def wait(self) -> object:
+        """Hold up the current stream until it is done."""
+
+
+@dataclass(frozen=True)
+class Handle(Generic[Output]):
+    """A collective that has been launched, with the buffers that it still uses."""
+
+    output: Output
+    work: Work | None = None  # None: it is complete already.
+    input: torch.Tensor | None = None
+
+    def wait(self) -> Output:
+        """The output, ready for the current stream to read."""
+        if self.work is not None:
+            self.work.wait()
+        return self.output
+
+
+class Collectives:
+    """The collectives among an order's ranks, or among a `subgroup` of them."""
+
+    #: Whether a rank can all-gather registered shards without its peers' help.
+    is_one_sided = False
+
+    def __init__(self, order: Order, process_groups: Mapping[Ranks, dist.ProcessGroup]) -> None:
+        self.order = order
+        self.device = get_accelerator().device()
+        self._process_groups = process_groups
+        self._select(order.ranks)
+
+    @property
+    def name(self) -> str:
+        """The transport, for people to read."""
+        return get_accelerator().communication_backend_name()
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether this is a single rank, which needs no backend."""
+        return self._process_group is None
+
+    def subgroup(self, ranks: Ranks) -> "Collectives":
+        """The same transport among fewer ranks."""
+        subgroup = copy.copy(self)
+        subgroup._select(ranks)
+        return subgroup
+
+    def through_backend(self) -> "Collectives":
+        """The same ranks, moving all buffers through torch.distributed."""
+        return self
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """A buffer on the device that these ranks can send from."""
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def all_gather(self, shard: torch.Tensor, reuse: bool = False) -> Handle[torch.Tensor]:
+        """All ranks' shards, end to end. `reuse` says that the last output was only read."""
+        if self.is_alone:
+            return Handle(shard)
+        return self.all_gather_into(self.empty(self.size * len(shard), shard.dtype), shard)
+
+    def all_gather_into(self, output: torch.Tensor, shard: torch.Tensor) -> Handle[torch.Tensor]:
+        """Fill `output` with all ranks' shards. `shard` may be this rank's part of it."""
+        if self.is_alone:
+            return Handle(output)
+        buffers = as_bytes(output), as_bytes(shard)
+        work = all_gather_single(*buffers, group=self._process_group, async_op=True)
+        return Handle(output, work, shard)
+
+    def gradient_buffer(
+        self, spans: Sequence[range], shards: Sequence[range], dtype: torch.dtype
+    ) -> GradientBuffer:
+        """What `reduce_scatter` takes, which packs gradients as this transport wants them."""
+        return GradientBuffer(spans, shards, dtype, self.empty)
+
+    def describe(self, buffer: GradientBuffer) -> Any:
+        """What the peers must be told of a packed buffer, for their `reduce_scatter`."""
+        return None
+
+    def reduce_scatter(
+        self, buffer: GradientBuffer, senders: Mapping[int, Any]
+    ) -> Handle[list[Part]]:
+        """Sum the gradients of `senders`. The output's parts add up to this rank's shard.
+
+        `senders` has what `describe` gave on each of them. Any other rank's buffer is left alone.
+        """
+        packed = buffer.take()[0] if self.order.rank in senders else None
+        if packed is None:
+            packed = self.empty(buffer.numel, buffer.dtype).zero_()
+        if buffer.is_replicated or self.is_alone:
+            return Handle([packed], self.all_reduce(packed).work)
+        if not buffer.is_in_rank_order:
+            packed = torch.cat([packed[shard.start : shard.stop] for shard in buffer.shards])
+        output = self.empty(len(buffer.shards[0]), buffer.dtype)
+        work = reduce_scatter_single(output, packed, group=self._process_group, async_op=True)
+        return Handle([output], work, packed)
+
+    def all_reduce(self, buffer: torch.Tensor) -> Handle[torch.Tensor]:
+        """Replace every rank's buffer with their sum."""
+        if self.is_alone:
+            return Handle(buffer)
+        return Handle(buffer, dist.all_reduce(buffer, group=self._process_group, async_op=True))
+
+    def broadcast(self, buffer: torch.Tensor, source: int) -> None:
+        """Overwrite a flat buffer with the one on global rank `source`."""
+        if not self.is_alone and buffer.numel():
+            dist.broadcast(as_bytes(buffer), source, group=self._process_group)
+
+    def barrier(self, call: str) -> None:
+        """Wait for these ranks. Only a barrier of all the order's ranks serves anyone meanwhile."""
+        if self.size == len(self.order.ranks):
+            self.order.barrier(call)
+        elif not self.is_alone:
+            token = torch.zeros(1, device=self.device)
+            dist.all_reduce(token, group=self._process_group)
+            token.item()
+
+    # A one-sided transport needs the rest.
+
+    def register_shards(self, call: str, shards: Mapping[Hashable, torch.Tensor]) -> None:
+        """Name the lasting buffers from `empty` that all-gathers will read. Collective."""
+
+    @contextmanager
+    def writing_shards(self, call: str) -> Iterator[None]:
+        """A block that these ranks enter together, and in which none reads another's shards."""
+        self.barrier(call)
+        yield
+
+    @contextmanager
+    def reading_shards(self, call: str) -> Iterator[None]:
+        """A block that follows writes on these ranks, and whose all-gathers see all of them."""
+        yield
+
+    def close(self) -> None:
+        """Forget the registered shards, and give back the memory that was kept for reuse."""
+
+    def _select(self, ranks: Ranks) -> None:
+        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(self.order.rank)
+        self._process_group = self._process_groups.get(ranks)
+        assert self._process_group is not None or self.size == 1
+
+
+def as_bytes(buffer: torch.Tensor) -> torch.Tensor:
+    """Backends differ in the dtypes that they move, and all move bytes."""
+    return buffer.view(torch.uint8)

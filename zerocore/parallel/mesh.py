@@ -1,0 +1,142 @@
+"""The dimensions of the job. This is the only reader of a Megatron-style `mpu`, and of hpZ."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+
+from zerocore.comm.communicators import get_communicators
+from zerocore.comm.control import Control
+from zerocore.comm.order import Order
+from zerocore.comm.world import Ranks, ranks_of
+from zerocore.config import Config
+from zerocore.errors import ConfigError, ZerocoreError
+
+_SHARD_GROUP = ("get_sequence_data_parallel_group", "get_data_parallel_group")
+_MODEL_GROUP = (
+    "get_model_parallel_group",
+    "get_tensor_model_parallel_group",
+    "get_slice_parallel_group",
+)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The ranks that lie with this one along each dimension, itself included."""
+
+    rank: int
+    shard: Ranks  # Hold the same part of the model, and sum its gradients: `batch` x sequence.
+    batch: Ranks  # Get different samples.
+    model: Ranks  # Hold the other parts of the model, by tensor or pipeline parallelism.
+    tensor_parallel_size: int = 1  # How many of `model` hold each unsplit parameter.
+
+    @classmethod
+    def data_parallel(cls, size: int, rank: int = 0) -> "Mesh":
+        """A job whose ranks all hold the whole model."""
+        return cls(rank, tuple(range(size)), tuple(range(size)), (rank,))
+
+    @classmethod
+    def from_mpu(cls, mpu: Any = None) -> "Mesh":
+        """This job's mesh. Collective over the whole job."""
+        communicators, world = get_communicators(), world_control("initialize")
+        rank = world.rank
+        shard, sequence, model, tensor_size = world.run(lambda: _read_groups(mpu, rank))
+        # Ranks at the same place in their sequence groups have the same part of different samples.
+        places = world.all_gather_object(sequence.index(rank))
+        batch = tuple(peer for peer in shard if places[peer] == places[rank])
+        communicators.make_orders([shard, model])
+        return cls(rank, shard, batch, model, tensor_size)
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        """How many ranks hold parts of one sample."""
+        return len(self.shard) // len(self.batch)
+
+    @cached_property
+    def order(self) -> Order:
+        """The order of the engine's collectives, which all lie within `shard`."""
+        return get_communicators().order(self.shard)
+
+    def control(self, call: str, error: type[ZerocoreError] | None = None) -> Control:
+        """For a call that all ranks of the model make: `shard` x `model`."""
+        return Control(call, self._dimensions, error)
+
+    def param_shards(self, config: Config) -> int:
+        """Into how many parts stage 3 cuts the weights. With hpZ the other ranks replicate them."""
+        zero, size = config.zero_optimization, len(self.shard)
+        partition = zero.zero_hpz_partition_size
+        if zero.stage < 3 or not 1 < partition < size:
+            return size
+        if size % partition:
+            raise ConfigError(
+                f"zero_optimization.zero_hpz_partition_size is {partition}, which does not divide "
+                f"the {size} data-parallel ranks. Use a divisor, such as the number of GPUs in a "
+                "node."
+            )
+        return partition
+
+    @cached_property
+    def _dimensions(self) -> list[Order]:
+        return [self.order] + [get_communicators().order(self.model)] * (len(self.model) > 1)
+
+
+def world_control(call: str) -> Control:
+    """For a call that every rank of the job makes."""
+    return Control(call, [get_communicators().world])
+
+
+def shard_ranks(mpu: Any) -> Ranks:
+    """The ranks across which ZeRO shards."""
+    if mpu is None:
+        return ranks_of(None)
+    if (ranks := _ranks_from(mpu, *_SHARD_GROUP)) is None:
+        raise ConfigError("mpu has no get_data_parallel_group(). Add it, or pass no mpu.")
+    return ranks
+
+
+def data_parallel_group(mpu: Any) -> Any:
+    """The script's process group for `Mesh.batch`, or None if its mpu has none."""
+    return dist.group.WORLD if mpu is None else _ask(mpu, "get_data_parallel_group")
+
+
+def tensor_parallel_rank(mpu: Any) -> int:
+    """This rank's place among those that split a layer."""
+    return _ask(mpu, "get_tensor_model_parallel_rank", "get_model_parallel_rank") or 0
+
+
+def _read_groups(mpu: Any, rank: int) -> tuple[Ranks, Ranks, Ranks, int]:
+    """The shard, sequence and model ranks, and the tensor-parallel size."""
+    shard, sequence = shard_ranks(mpu), (rank,)
+    if hasattr(mpu, _SHARD_GROUP[0]):
+        sequence = _sequence_ranks(mpu, shard, rank)  # type: ignore[assignment]
+    model = _ranks_from(mpu, *_MODEL_GROUP) or (rank,)
+    if model == sequence:  # Ulysses' mpu gives its sequence group under both names.
+        return shard, sequence, (rank,), 1
+    if both := sorted(set(model) & set(shard) - {rank}):
+        raise ConfigError(
+            f"mpu puts rank {both[0]} in both the data-parallel and the model-parallel group of "
+            f"rank {rank}. These groups must have no other rank in common."
+        )
+    return shard, sequence, model, _ask(mpu, "get_tensor_model_parallel_world_size") or len(model)
+
+
+def _sequence_ranks(mpu: Any, shard: Ranks, rank: int) -> Ranks:
+    sequence = _ranks_from(mpu, "get_sequence_parallel_group")
+    if sequence is None and _ranks_from(mpu, "get_data_parallel_group") == shard:
+        return (rank,)
+    if sequence is None or not set(sequence) <= set(shard):
+        raise ConfigError(
+            "mpu has get_sequence_data_parallel_group(), so it needs get_sequence_parallel_group() "
+            "too, with those of the same ranks that hold parts of this rank's samples."
+        )
+    return sequence
+
+
+def _ranks_from(mpu: Any, *getters: str) -> Ranks | None:
+    return ranks_of(_ask(mpu, *getters)) if any(hasattr(mpu, name) for name in getters) else None
+
+
+def _ask(mpu: Any, *getters: str) -> Any:
+    """The answer of the first of `getters` that the mpu has, or None."""
+    return next((getattr(mpu, name)() for name in getters if hasattr(mpu, name)), None)

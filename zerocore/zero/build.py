@@ -1,0 +1,107 @@
+"""From a model and its optimizer to buckets: first a plan, which may be refused, then the move."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from zerocore.comm.collectives import Collectives
+from zerocore.comm.control import Control
+from zerocore.comm.world import Ranks
+from zerocore.zero import adoption
+from zerocore.zero.agreement import check_same_model
+from zerocore.zero.bucket import Bucket, BucketKey
+from zerocore.zero.describe import describe_parameters
+from zerocore.zero.offload import check_host_memory
+from zerocore.zero.params import ParamInfo, lookup, lookup_trained
+from zerocore.zero.plan import BucketPlan, declare_buffers, host_bytes, named_dtype, plan_buckets
+from zerocore.zero.store import Buffer, Tier
+
+if TYPE_CHECKING:
+    from zerocore.zero.model import ShardedModel
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """The parameters, and their buckets with the buffers of each."""
+
+    infos: list[ParamInfo]
+    buckets: dict[BucketPlan, dict[str, Buffer]]
+
+    def unbucketed(self) -> Iterator[ParamInfo]:
+        """The parameters that stay as they are."""
+        bucketed = {info for plan in self.buckets for info in plan.infos}
+        return (info for info in self.infos if info not in bucketed)
+
+    def subgroups(self, rank: int) -> set[Ranks]:
+        """Every set of ranks that `rank` will have a collective with."""
+        wanted = {placement.ranks for placement in {info.placement for info in self.infos}}
+        for sharding in {plan.sharding for plan in self.buckets}:
+            wanted |= {sharding.unshard_ranks(rank), sharding.replica_ranks(rank)}
+        return wanted
+
+    def current_owners(self) -> list["ShardedModel"]:
+        """The models that must give up some of these parameters."""
+        unbucketed = set(self.unbucketed())
+        owners: dict[ShardedModel, None] = {}
+        for info in self.infos:
+            old = lookup(info.parameter)
+            if old and old.bucket.model and (info not in unbucketed or old.bucket.plan.stage == 3):
+                owners[old.bucket.model] = None
+        return list(owners)
+
+
+def plan_model(model: "ShardedModel", control: Control, has_state: Collection[int]) -> ModelPlan:
+    """Whatever can be refused is refused here, on all ranks, before anything is taken apart."""
+    config, factory = model.config, model.optimizer_factory
+    infos = control.run(partial(_describe, model, has_state))
+    check_same_model(control, infos, model.param_groups)
+    plans = plan_buckets(infos, config, on_host=model.device.type == "cpu")
+    declare = factory.declare_buffers if factory else partial(declare_buffers, config=config)
+    planned = ModelPlan(infos, {plan: declare(plan) for plan in plans})
+
+    zero = config.zero_optimization
+    if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
+        stores = (bucket.store for owner in planned.current_owners() for bucket in owner.buckets)
+        in_use = (buffer for store in stores for buffer, _ in store.allocated())
+        reusable = sum(buffer.nbytes for buffer in in_use if buffer.tier is Tier.HOST)
+        check_host_memory(control, sum(map(host_bytes, planned.buckets.values())), reusable)
+    return planned
+
+
+def fill_buckets(
+    planned: ModelPlan, collectives: Collectives, before: Sequence[ParamInfo]
+) -> list[Bucket]:
+    """Move the parameters. Those of `before` that the plan lacks become ordinary ones again."""
+    read = adoption.reader_in_step_with(collectives.order)
+    staying = {id(info.parameter) for info in planned.infos}
+    for parameter in (info.parameter for info in before):
+        if id(parameter) not in staying and lookup(parameter):
+            adoption.make_ordinary(parameter, read(parameter).clone())
+
+    buckets: list[Bucket] = []
+    serial, counts = collectives.order.next_serial(), Counter[Ranks]()
+    for plan, buffers in planned.buckets.items():
+        ranks = plan.sharding.ranks
+        key = BucketKey(serial, hash(ranks), counts[ranks])
+        counts[ranks] += 1
+        buckets.append(Bucket(plan, buffers, collectives, key, position=len(buckets)))
+        adoption.fill(buckets[-1], read)
+    for info in planned.unbucketed():
+        adoption.adopt_unbucketed(info, collectives.subgroup(info.placement.ranks), read)
+    return buckets
+
+
+def _describe(model: "ShardedModel", has_state: Collection[int]) -> list[ParamInfo]:
+    config, groups, has_state = model.config, model.param_groups, set(has_state)
+    for parameter in (each for group in groups for each in group["params"]):
+        old = lookup_trained(parameter)
+        if old and old.has_state and old.bucket.model and old.bucket.model.param_groups is groups:
+            has_state.add(id(parameter))
+    if model.optimizer_factory is not None:
+        model.optimizer_factory.check()
+    adoption.move_buffers(model.module, model.device, named_dtype(config.data_types.buffer_dtype))
+    infos = describe_parameters(model.module, groups, model.mesh, config, has_state)
+    adoption.check_adoptable(infos)
+    return infos

@@ -1,0 +1,153 @@
+"""What the engine needs from an optimizer. zerocore/optim has the ones that exist."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from zerocore.zero.params import Fragment
+from zerocore.zero.plan import BucketPlan
+from zerocore.zero.store import Buffer, Category, Tier, state_name
+
+if TYPE_CHECKING:
+    from zerocore.zero.model import ShardedModel
+
+# ZenFlow's keys in a saved state, which any other optimizer must be able to load.
+ZENFLOW_PREFIX = "zenflow."
+PENDING_MASTER = "zenflow.pending"  # The master weights after an update that has not landed.
+
+
+@dataclass
+class FragmentState:
+    """All that an optimizer knows of one fragment, in a form that does not depend on the cut."""
+
+    master: torch.Tensor
+    elements: dict[str, torch.Tensor]  # Flat, and as long as the fragment.
+    shared: dict[str, Any]  # Equal on all ranks: numbers, and tensors of any shape.
+
+    def without_zenflow(self) -> "FragmentState":
+        """As plain Adam would have it, once the pending update has landed."""
+        elements, shared = (
+            {key: value for key, value in state.items() if not key.startswith(ZENFLOW_PREFIX)}
+            for state in (self.elements, self.shared)
+        )
+        return FragmentState(self.elements.get(PENDING_MASTER, self.master), elements, shared)
+
+
+class ShardOptimizer(ABC):
+    """Updates fragments. Its settings are in `source.param_groups`, and its state on the fragments.
+
+    It never looks at norms or overflow: it is called only for a step that is to be applied.
+    """
+
+    def __init__(self, source: torch.optim.Optimizer, model: "ShardedModel") -> None:
+        self.source = source  # The script's own optimizer, or the one that the config describes.
+        self.model = model
+
+    @abstractmethod
+    def update(self, multiplier: float) -> None:
+        """Step each used fragment on `multiplier` times its gradient, and write its weight."""
+
+    def snapshot(self, fragment: Fragment) -> FragmentState:
+        """The fragment's state now, with no word to other ranks. Its tensors may be live ones."""
+        if fragment.weight is not None:
+            follow_edits(fragment.master, fragment.weight)
+        elements = {key: v for key, v in fragment.state.items() if fragment.is_per_element(v)}
+        shared = {key: value for key, value in fragment.state.items() if key not in elements}
+        return FragmentState(fragment.master, elements, shared)
+
+    def restore(self, fragment: Fragment, state: FragmentState) -> None:
+        """Take over a state, with its tensors, and write this rank's part of the weights.
+
+        No peer may be reading weights meanwhile, and `model.all_gather_params` must follow.
+        """
+        state = state.without_zenflow()
+        fragment.master.copy_(state.master)
+        if fragment.weight is not None:
+            fragment.weight.copy_(fragment.master)
+        fragment.state = dict(state.shared)
+        for key, value in state.elements.items():
+            stored = stored_state(fragment, key)
+            kept = value.to(fragment.master.device) if stored is None else stored.copy_(value)
+            fragment.state[key] = kept
+
+    def write_state(self, fragment: Fragment, key: str, value: torch.Tensor) -> None:
+        """Replace one of the `elements` of the fragment's snapshot."""
+        self.snapshot(fragment).elements[key].copy_(value)
+
+    def exported_master(self, fragment: Fragment) -> torch.Tensor:
+        """The fragment's master weights as they will be once all pending work has landed."""
+        state = self.snapshot(fragment)
+        return state.elements.get(PENDING_MASTER, state.master)
+
+    def shared_state(self) -> dict[str, Any]:
+        """State that belongs to no fragment. It is JSON, and equal on all ranks."""
+        return {}
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take what `shared_state` gave, which may be empty."""
+
+    def discard_pending(self) -> None:  # noqa: B027
+        """Begin a load, by forgetting the work that has not landed."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Land all pending work in the weights. Collective."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what is not in the stores or on the fragments."""
+
+    def move_state(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Follow the stores to their new tier. `move` takes along what is in none of them."""
+        for fragment in self.model.fragments():
+            for key, value in fragment.state.items():
+                if fragment.is_per_element(value):
+                    stored = stored_state(fragment, key)
+                    fragment.state[key] = move(value) if stored is None else stored
+
+    def other_tensors(self) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
+        """What it holds outside the stores, for a memory report."""
+        for fragment in self.model.fragments():
+            for key, value in fragment.state.items():
+                if torch.is_tensor(value) and stored_state(fragment, key) is None:
+                    yield "optimizer", self.model.optimizer_tier, value
+
+    def by_group(
+        self, fragments: Iterable[Fragment]
+    ) -> list[tuple[dict[str, Any], list[Fragment]]]:
+        """Each parameter group, with those of `fragments` that are in it."""
+        members: list[list[Fragment]] = [[] for _ in self.source.param_groups]
+        for fragment in fragments:
+            members[fragment.info.group_index or 0].append(fragment)
+        return list(zip(self.source.param_groups, members, strict=True))
+
+
+class OptimizerFactory(Protocol):
+    """Makes the ShardOptimizer for each set of buckets that a model builds."""
+
+    source: torch.optim.Optimizer
+
+    def check(self) -> None:
+        """Refuse parameter groups that cannot run on fragments, before the model is touched."""
+
+    def declare_buffers(self, plan: BucketPlan) -> dict[str, Buffer]:
+        """A bucket's buffers, with those of the optimizer's state."""
+
+    def build(self, model: "ShardedModel") -> ShardOptimizer:
+        """An optimizer without state."""
+
+
+def stored_state(fragment: Fragment, key: str) -> torch.Tensor | None:
+    """The fragment's part of the store's buffer for this key of the state, if it has one."""
+    store, name = fragment.bucket.store, state_name(key)
+    return store.fragments(name)[fragment.index] if name in store.declared else None
+
+
+def follow_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Set `master` to `weight` wherever it no longer rounds to it."""
+    weight = weight.to(master.device)  # `offload_states` may have parted them.
+    rounded = master.to(weight.dtype)
+    # Edits are rare and `where` is slow on the host. On a device the test would be a wait.
+    if master.device.type != "cpu" or not torch.equal(weight, rounded):
+        torch.where(weight != rounded, weight, master, out=master)

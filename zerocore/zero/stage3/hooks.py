@@ -1,0 +1,135 @@
+"""The hooks through which a stage 3 model tells the scheduler what it is about to use."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from zerocore.comm.order import Order
+from zerocore.config import Config
+from zerocore.torch_internals import as_plain_tensors
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.grads.reducer import hookable
+from zerocore.zero.params import ParamInfo, lookup
+from zerocore.zero.stage3.policy import prefetch_numel
+from zerocore.zero.stage3.scheduler import scheduler
+from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
+
+
+class _Needs(NamedTuple):
+    unit: object  # Set if the module is the root of a unit.
+    buckets: list[Bucket]
+    order: Order | None  # Set if peers may need this rank for their all-gathers.
+
+
+# The hooks are plain functions that look here, so a copy of the model is an ordinary model.
+_needs: weakref.WeakKeyDictionary[nn.Module, _Needs] = weakref.WeakKeyDictionary()
+
+
+def install_hooks(
+    model: nn.Module,
+    buckets: Sequence[Bucket],
+    config: Config,
+    is_joining_optimizer: Callable[[torch.Tensor], bool],
+    undo: ExitStack,
+) -> None:
+    """Unshard `buckets` for the model's forward and backward, until `undo` is closed."""
+    if scheduler not in unsharders:
+        unsharders.insert(0, scheduler)
+    budget = prefetch_numel(config, (bucket.plan.numel for bucket in buckets))
+    order = next((bucket.order for bucket in buckets if bucket.needs_peers), None)
+    units: dict[str | None, object] = defaultdict(object)
+    by_unit: dict[str | None, list[Bucket]] = defaultdict(list)
+    for bucket in buckets:
+        name, is_slow = bucket.plan.infos[0].unit, bucket.needs_peers or bucket.is_offloaded
+        by_unit[name].append(bucket)
+        scheduler.policy.add(bucket, units[name], bucket.plan.numel, budget if is_slow else None)
+        undo.callback(scheduler.policy.remove, bucket)
+        for info in bucket.plan.infos:
+            if info.dtype.is_floating_point or info.dtype.is_complex:
+                _hook_parameter(info, bucket, is_joining_optimizer, undo)
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        fragments = filter(None, map(lookup, module.parameters(recurse=False)))
+        own = [each.bucket for each in fragments if each.bucket.plan.sharding.reshards]
+        needed = list(dict.fromkeys([*by_unit.get(name, []), *own]))
+        if needed or module is model or any(True for _ in module.parameters()):
+            _needs[module] = _Needs(units.get(name), needed, order)
+            undo.callback(_needs.pop, module, None)
+            undo.enter_context(module.register_forward_pre_hook(_enter, prepend=True))
+            undo.enter_context(module.register_forward_hook(_leave, always_call=True))
+        if own:
+            undo.enter_context(module.register_load_state_dict_pre_hook(_load_shards))
+
+
+def _hook_parameter(
+    info: ParamInfo,
+    bucket: Bucket,
+    is_joining_optimizer: Callable[[torch.Tensor], bool],
+    undo: ExitStack,
+) -> None:
+    def drop_gradient(parameter: torch.Tensor) -> None:
+        if not is_joining_optimizer(parameter):  # Else the next `rebuild` takes it.
+            parameter.grad = None
+
+    with hookable(info.parameter) as parameter:
+        # Autograd can only store a gradient on a parameter that has its full shape.
+        undo.enter_context(parameter.register_hook(partial(_unshard_for_gradient, bucket)))
+        if not info.is_trained:
+            undo.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
+        undo.callback(id, _full_shape_accumulator(info))  # Which keeps it alive.
+
+
+def _unshard_for_gradient(bucket: Bucket, gradient: torch.Tensor) -> None:
+    if not bucket.views.is_all_summoned:
+        scheduler.use(bucket)
+
+
+def _full_shape_accumulator(info: ParamInfo) -> Any:
+    """The parameter's autograd node, which remembers the shape that it was made with.
+
+    `Function.apply` would otherwise make it from the empty parameter, since it intercepts nothing.
+    """
+    with as_plain_tensors(), torch.enable_grad():
+        empty = info.parameter.data
+        info.parameter.data = empty.new_empty(()).expand(info.shape)
+        node = torch.autograd.graph.get_gradient_edge(info.parameter).node
+        info.parameter.data = empty
+    return node
+
+
+def _enter(module: nn.Module, args: Any) -> None:
+    if needs := _needs.get(module):
+        if needs.order is not None:
+            scheduler.expect(needs.order)
+        scheduler.enter(module, needs.unit, needs.buckets)
+
+
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
+    scheduler.leave(module)
+
+
+def _load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Let `load_state_dict` fill sharded parameters, each rank taking its own part."""
+    errors: list[str] = rest[-1]
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        fragment, value = lookup(parameter), state.get(prefix + name)
+        if fragment is None or not is_sharded(parameter) or not isinstance(value, torch.Tensor):
+            continue
+        info, bucket = fragment.info, fragment.bucket
+        if value.shape == info.shape or is_sharded(value):  # Which raises, with the remedy.
+            with bucket.group.writing_shards(f"load_state_dict ({info.name})"):
+                bucket.write(fragment.index, value)
+        else:
+            errors.append(
+                f"size mismatch for {prefix}{name}: the checkpoint has {list(value.shape)} "
+                f"and the model has {list(info.shape)}."
+            )
+        state[prefix + name] = parameter  # torch's own copy then has nothing to do.

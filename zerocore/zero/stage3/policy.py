@@ -1,0 +1,151 @@
+"""When buckets are unsharded, prefetched and resharded. Pure, so that the planner drives it too.
+
+Forward: a bucket stays until the module call that needed it returns. Backward: buckets are asked
+for as autograd needs them, and those of the two most recent units stay. Prefetching follows the
+order of the pass before.
+"""
+
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from zerocore.config import Config
+
+_UNITS_KEPT_IN_BACKWARD = 2
+_MOST_PREFETCHES = 2
+
+
+class Unshardable(Protocol):
+    """What the policy does to a bucket. zero/bucket.py documents each."""
+
+    @property
+    def is_unsharded(self) -> bool: ...
+    def unshard(self, backward: bool) -> None: ...
+    def wait_for_unshard(self) -> None: ...
+    def reshard(self) -> None: ...
+
+
+@dataclass
+class _Usage:
+    unit: Hashable  # The same for buckets that are needed together.
+    numel: int
+    prefetch_numel: int | None  # How far to prefetch ahead of it. None: it is never worth it.
+    # The bucket that came next last time, in forward and in backward. Only a hint.
+    successors: dict[bool, weakref.ref[Unshardable]] = field(default_factory=dict)
+
+
+def prefetch_numel(config: Config, bucket_numels: Iterable[int]) -> int:
+    """How many elements an engine with these sharded buckets may have on their way."""
+    zero = config.zero_optimization
+    room = zero.stage3_max_live_parameters - max(bucket_numels, default=0)
+    return max(0, min(zero.stage3_prefetch_bucket_size, room))
+
+
+class UnshardPolicy:
+    """Follows module calls and uses of buckets, and unshards and reshards them in time."""
+
+    def __init__(self) -> None:
+        self._usages: weakref.WeakKeyDictionary[Unshardable, _Usage] = weakref.WeakKeyDictionary()
+        self._calls: list[tuple[Hashable, list[Unshardable]]] = []  # Each with what it keeps.
+        self._in_call: set[Unshardable] = set()
+        self._recent: dict[Unshardable, None] = {}  # Used in this backward, oldest first.
+        self._in_graph: set[Unshardable] = set()  # Recent ones that must wait for a gradient.
+        self._prefetched: set[Unshardable] = set()
+        self._last: Unshardable | None = None
+
+    def add(
+        self, bucket: Unshardable, unit: Hashable, numel: int, prefetch_numel: int | None
+    ) -> None:
+        """Manage a bucket until `remove`."""
+        self._usages[bucket] = _Usage(unit, numel, prefetch_numel)
+
+    def remove(self, bucket: Unshardable) -> None:
+        """Undo `add`."""
+        self.done_with(bucket)
+        del self._usages[bucket]
+
+    def enter(self, unit: Hashable) -> None:
+        """Begin a module call. If it is the call of `unit`, it keeps all of that unit's buckets."""
+        self._calls.append((unit, []))
+
+    def leave(self) -> None:
+        """End the innermost module call."""
+        for bucket in self._calls.pop()[1]:
+            self._in_call.remove(bucket)
+            self._reshard_if_idle(bucket)
+
+    def is_in_call(self, bucket: Unshardable) -> bool:
+        """Whether a module call that has not returned keeps the bucket unsharded."""
+        return bucket in self._in_call
+
+    def use(self, bucket: Unshardable, backward: bool) -> None:
+        """Have a bucket unsharded now."""
+        usage = self._usages[bucket]
+        if backward:
+            self._keep_for_backward(bucket)
+        if self._calls and bucket not in self._in_call:
+            own_call = (kept for unit, kept in self._calls if unit == usage.unit)
+            next(own_call, self._calls[-1][1]).append(bucket)
+            self._in_call.add(bucket)
+        if not bucket.is_unsharded:
+            bucket.unshard(backward)
+            bucket.wait_for_unshard()
+            if usage.prefetch_numel is not None:
+                self._prefetch_after(bucket, usage.prefetch_numel, backward)
+
+    def keep_until_gradient(self, bucket: Unshardable) -> None:
+        """Exempt a bucket from the limit on recent units, until `done_with`."""
+        self._in_graph.add(bucket)
+
+    def done_with(self, bucket: Unshardable) -> None:
+        """Reshard a bucket that backward is not expected to need again."""
+        self._recent.pop(bucket, None)
+        self._in_graph.discard(bucket)
+        self._reshard_if_idle(bucket)
+
+    def end_backward(self) -> None:
+        """Reshard what backward unsharded."""
+        for bucket in list(self._recent):
+            self.done_with(bucket)
+
+    def end_pass(self) -> None:
+        """Drop what was prefetched in vain."""
+        while self._prefetched:
+            self._reshard_if_idle(self._prefetched.pop())
+        self._last = None
+
+    def _keep_for_backward(self, bucket: Unshardable) -> None:
+        was_recent = self._recent.pop(bucket, True) is None
+        self._recent[bucket] = None
+        if not was_recent:
+            newest_first = dict.fromkeys(self._usages[each].unit for each in reversed(self._recent))
+            kept = list(newest_first)[:_UNITS_KEPT_IN_BACKWARD]
+            for each in [each for each in self._recent if self._usages[each].unit not in kept]:
+                if each not in self._in_graph:
+                    self.done_with(each)
+
+    def _reshard_if_idle(self, bucket: Unshardable) -> None:
+        if bucket not in self._in_call and bucket not in self._recent:
+            bucket.reshard()
+
+    def _prefetch_after(self, bucket: Unshardable, budget: int, backward: bool) -> None:
+        if self._last is not None and self._last in self._usages:
+            self._usages[self._last].successors[backward] = weakref.ref(bucket)
+        self._last = bucket
+        self._prefetched.discard(bucket)
+
+        upcoming: list[Unshardable] = []
+        while budget > 0 and len(upcoming) < _MOST_PREFETCHES:
+            successor = self._usages[bucket].successors.get(backward, lambda: None)()
+            if successor is None or successor not in self._usages:
+                break
+            bucket = successor
+            budget -= self._usages[bucket].numel
+            upcoming.append(bucket)
+        # Wrong guesses go at once, or a model that takes a new path would fill the memory.
+        for wrong in self._prefetched.difference(upcoming):
+            self._reshard_if_idle(wrong)
+        self._prefetched = set(upcoming)
+        for bucket in upcoming:
+            bucket.unshard(backward)

@@ -1,0 +1,200 @@
+"""Telling the unshard policy what forward and autograd are about to use.
+
+Note [Saved weights]
+--------------------
+During a hooked call, a saved-tensor hook replaces each view of an unsharded bucket with a note of
+where it was, and backward unshards again on reading the note. So it does not matter how a block
+hands back its results: in a dataclass, on an attribute, or in a global.
+"""
+
+import bisect
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from zerocore.comm.order import Order
+from zerocore.errors import UsageError
+from zerocore.torch_internals import has_storage, storage_id, top_saved_tensors_hooks
+from zerocore.zero.backward import backward_pass
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.params import lookup
+from zerocore.zero.stage3.policy import UnshardPolicy
+from zerocore.zero.stage3.sharded_param import is_sharded
+from zerocore.zero.store import PARAM
+
+
+class _SavedWeight(NamedTuple):
+    bucket: Bucket
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+class Scheduler:
+    """One serves all engines, since one model's forward may call another's."""
+
+    def __init__(self) -> None:
+        self.policy = UnshardPolicy()
+        self._calls: list[tuple[nn.Module, saved_tensors_hooks | None]] = []
+        self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
+        self._orders: set[Order] = set()  # Whose ranks may need this one in this pass.
+
+    def is_active(self) -> bool:
+        """Whether a pass is running, so that using a parameter unshards it."""
+        return bool(self._calls) or backward_pass.is_running
+
+    def unshard(self, parameters: list[nn.Parameter]) -> None:
+        """Unshard parameters that are used outside the modules that own them."""
+        for parameter in parameters:
+            fragment = lookup(parameter)
+            if fragment is None or fragment.bucket.model is None:
+                raise UsageError(
+                    f"{parameter.ds_name} is sharded, but belongs to no engine. "  # type: ignore[attr-defined]
+                    "Pass its model to zerocore.initialize, or build it outside zero.Init."
+                )
+            if not self._calls:  # A recomputation outside any hook may save the parameter itself.
+                self.policy.keep_until_gradient(fragment.bucket)
+            self.use(fragment.bucket)
+
+    def enter(self, module: nn.Module, unit: Hashable, buckets: Iterable[Bucket]) -> None:
+        """Begin a module call, which needs `buckets`."""
+        hooks = None
+        if torch.is_grad_enabled():
+            outer = top_saved_tensors_hooks()
+            if outer is None or not isinstance(getattr(outer[0], "__self__", None), _Saver):
+                saver = _Saver(self, outer)
+                hooks = saved_tensors_hooks(saver.pack, saver.unpack)
+                hooks.__enter__()
+        self._calls.append((module, hooks))
+        self.policy.enter(unit)
+        for bucket in buckets:
+            if not self.policy.is_in_call(bucket) and not bucket.views.is_all_summoned:
+                self.use(bucket)
+
+    def leave(self, module: nn.Module) -> None:
+        """End a module call, and any inside it that an interrupt cut short."""
+        if not any(called is module for called, _ in self._calls):
+            return  # An earlier hook raised before `enter`.
+        while self._pop_call() is not module:
+            pass
+        if not self._calls and not backward_pass.is_running:
+            for order in sorted(self._end_pass(), key=lambda each: each.ranks):
+                order.end_pass(backward=False)
+
+    def expect(self, order: Order) -> None:
+        """Serve this order's ranks at the end of the pass, even if this one needs nothing."""
+        self._orders.add(order)
+
+    def use(self, bucket: Bucket) -> torch.Tensor:
+        """The unsharded bucket, with the parameters pointing at it."""
+        if backward := backward_pass.is_running:
+            backward_pass.join(self)
+        if not bucket.is_unsharded and bucket.needs_peers:
+            self.expect(bucket.order)
+        self.policy.use(bucket, backward)
+        assert bucket.views.unsharded is not None
+        self._by_storage[storage_id(bucket.views.unsharded)] = bucket
+        return bucket.views.unsharded
+
+    def finish_backward(self) -> list[Order]:
+        """Reshard what backward unsharded."""
+        self.policy.end_backward()
+        return list(self._orders if self._calls else self._end_pass())
+
+    def after_backward(self) -> None:
+        """Serving the peers leaves nothing behind."""
+
+    def reset(self) -> None:
+        """Forget any pass that an exception has cut short."""
+        while self._calls:
+            self._pop_call()
+        self.finish_backward()
+
+    def note_of(self, tensor: torch.Tensor) -> _SavedWeight | None:
+        """Where `tensor` lies in an unsharded bucket, if it does."""
+        if is_sharded(tensor):
+            self.unshard([tensor])  # type: ignore[list-item]
+        if not has_storage(tensor) or tensor.is_conj() or tensor.is_neg():
+            return None
+        bucket = self._by_storage.get(address := storage_id(tensor))
+        unsharded = bucket.views.unsharded if bucket else None
+        if bucket is None or unsharded is None or storage_id(unsharded) != address:
+            return None
+        view = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        return _SavedWeight(bucket, tensor.dtype, *view)
+
+    def read_note(self, saved: _SavedWeight) -> torch.Tensor:
+        """The tensor that `note_of` was given."""
+        bucket, start = saved.bucket, saved.offset * saved.dtype.itemsize
+        if bucket.model is None:
+            bucket, start = _find_again(bucket, start)
+        flat = self.use(bucket) if bucket.plan.sharding.reshards else bucket.store[PARAM]
+        view = start // saved.dtype.itemsize, saved.shape, saved.strides
+        return flat.new_empty(0, dtype=saved.dtype).set_(flat.untyped_storage(), *view)
+
+    def _pop_call(self) -> nn.Module:
+        module, hooks = self._calls.pop()
+        if hooks is not None:
+            hooks.__exit__()
+        self.policy.leave()
+        return module
+
+    def _end_pass(self) -> set[Order]:
+        self.policy.end_pass()
+        self._by_storage.clear()
+        orders, self._orders = self._orders, set()
+        return orders
+
+
+def _find_again(old: Bucket, start: int) -> tuple[Bucket, int]:
+    """The bucket and byte to which `rebuild` has moved a byte of `old`, since forward."""
+    width = old.plan.dtype.itemsize
+    index = bisect.bisect(old.plan.spans, start // width, key=lambda span: span.start) - 1
+    fragment = lookup(old.plan.infos[index].parameter)
+    if fragment is None or fragment.bucket.model is None:
+        raise UsageError(
+            f"backward needs {old.plan.infos[index].name}, but its engine was destroyed, or it "
+            "was removed from the model, after forward. Run backward first."
+        )
+    shift = fragment.bucket.plan.spans[fragment.index].start - old.plan.spans[index].start
+    return fragment.bucket, start + shift * width
+
+
+class _Saver:
+    """The hooks of Note [Saved weights]. Other tensors go on to the hooks that these cover."""
+
+    def __init__(self, scheduler: Scheduler, outer: tuple[Any, Any] | None) -> None:
+        self._scheduler = scheduler
+        hooks: tuple[Any, Any] = outer or (_pack_plainly, _unpack_plainly)
+        self._pack_other, self._unpack_other = hooks
+
+    def pack(self, tensor: torch.Tensor) -> Any:
+        return self._scheduler.note_of(tensor) or self._pack_other(tensor)
+
+    def unpack(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, _SavedWeight):
+            return self._scheduler.read_note(saved)
+        return self._unpack_other(saved)
+
+
+def _pack_plainly(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack_plainly(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+    # Autograd leaves this check to the hooks, where there are any.
+    tensor, version = saved
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+            f"{tensor._version}; expected version {version} instead."
+        )
+    return tensor
+
+
+scheduler = Scheduler()

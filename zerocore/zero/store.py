@@ -1,0 +1,138 @@
+"""Where a bucket's state lives: named flat buffers, each declared with a dtype and a tier.
+
+The engine allocates from these declarations, and the planner, the memory report and the check of
+host memory count them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
+from typing import Literal, NamedTuple
+
+import torch
+
+from zerocore.accelerator import get_accelerator
+
+#: The parameter shard. All other buffers are as long as the optimizer shard.
+PARAM = "param"
+#: The weights of the optimizer shard on the optimizer's tier, if PARAM is on another.
+PARAM_COPY = "param_copy"
+#: The same weights in fp32, if they are in 16 bits or must not be written in place.
+MASTER = "master"
+GRAD = "grad"
+
+# What stands in for a buffer that is not declared.
+_STAND_INS = {MASTER: PARAM_COPY, PARAM_COPY: PARAM}
+
+Category = Literal["weights", "gradients", "optimizer", "buffers"]
+
+
+class Tier(Enum):
+    """A kind of memory."""
+
+    DEVICE = "device"
+    HOST = "host"
+
+
+class Buffer(NamedTuple):
+    """The declaration of one buffer."""
+
+    numel: int
+    dtype: torch.dtype
+    category: Category  # Under which it is counted.
+    tier: Tier = Tier.DEVICE
+    is_pinned: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def state_name(key: str) -> str:
+    """The name of the buffer for a key of the optimizer's state, such as "exp_avg"."""
+    return f"state.{key}"
+
+
+class Store:
+    """One bucket's buffers on this rank. Each is allocated, uninitialized, on first use."""
+
+    def __init__(
+        self,
+        declared: Mapping[str, Buffer],
+        optimizer_shard: slice,
+        fragments: Sequence[slice],
+        empty_param: Callable[[int, torch.dtype], torch.Tensor],
+    ) -> None:
+        """`optimizer_shard` is a slice of PARAM, and `fragments` are slices of that."""
+        self.declared = declared
+        self._optimizer_shard, self._slices = optimizer_shard, fragments
+        self._empty_param = empty_param  # The transport may need it in memory of its own.
+        self._offloaded: dict[str, Buffer] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._views: dict[str, list[torch.Tensor]] = {}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._allocate(name)
+        return self._tensors[name]
+
+    def tier(self, name: str) -> Tier:
+        """Where a buffer is now."""
+        return self._current(name).tier
+
+    def shard(self, name: str) -> torch.Tensor:
+        """The optimizer shard in a buffer, or in the one that stands in for it."""
+        while name not in self.declared:
+            name = _STAND_INS[name]
+        return self[name][self._optimizer_shard] if name == PARAM else self[name]
+
+    def fragments(self, name: str) -> list[torch.Tensor]:
+        """Each parameter's part of `shard`."""
+        if name not in self._views:
+            with torch.inference_mode(False):
+                shard = self.shard(name)
+                self._views[name] = [shard[each] for each in self._slices]
+        return self._views[name]
+
+    def allocated(self) -> Iterator[tuple[Buffer, torch.Tensor]]:
+        """The buffers that take memory now."""
+        return ((self._current(name), tensor) for name, tensor in self._tensors.items())
+
+    def swap(self, first: str, second: str) -> None:
+        """Exchange the contents of two buffers that are declared alike, without a copy."""
+        self._tensors[first], self._tensors[second] = self[second], self[first]
+        self._views.clear()
+
+    def offload(self, names: Iterable[str], pinned: bool) -> None:
+        """Move those of these buffers that are on the device to the host, until `reload`."""
+        for name in names:
+            if self.tier(name) is Tier.DEVICE:
+                on_host = self.declared[name]._replace(tier=Tier.HOST, is_pinned=pinned)
+                self._offloaded[name] = on_host
+                self._reallocate(name)
+
+    def reload(self) -> None:
+        """Undo `offload`."""
+        while self._offloaded:
+            self._reallocate(self._offloaded.popitem()[0])
+
+    def free(self, keep: Iterable[str] = ()) -> None:
+        """Let go of all buffers but these."""
+        self._tensors = {name: self._tensors[name] for name in keep}
+        self._views.clear()
+
+    def _current(self, name: str) -> Buffer:
+        return self._offloaded.get(name) or self.declared[name]
+
+    def _reallocate(self, name: str) -> None:
+        if name in self._tensors:
+            self._tensors[name] = self._allocate(name).copy_(self._tensors[name])
+            self._views.clear()
+
+    def _allocate(self, name: str) -> torch.Tensor:
+        buffer, accelerator = self._current(name), get_accelerator()
+        with torch.inference_mode(False):
+            if buffer.tier is Tier.HOST:
+                return accelerator.empty_host(buffer.numel, buffer.dtype, buffer.is_pinned)
+            if name == PARAM:
+                return self._empty_param(buffer.numel, buffer.dtype)
+            return torch.empty(buffer.numel, dtype=buffer.dtype, device=accelerator.device())

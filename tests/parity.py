@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import types
 from unittest import mock
 
 import torch
@@ -99,6 +101,22 @@ def engine_for(model, config, make_optimizer=sgd, **arguments):
     engine, *_ = zerocore.initialize(model=model, optimizer=optimizer, config=config, **arguments)
     yield engine
     engine.destroy()
+
+
+def subgroup(rank_lists):
+    """This rank's process group among these. It is made once, as the ranks serve many tests."""
+    return _subgroup(tuple(map(tuple, rank_lists)))
+
+
+@functools.cache
+def _subgroup(rank_lists):
+    return dist.new_subgroups_by_enumeration(list(map(list, rank_lists)))[0]
+
+
+def mpu_of(**rank_lists):
+    """`mpu_of(data=[[0, 1], [2, 3]])` has `get_data_parallel_group`."""
+    groups = {f"get_{name}_parallel_group": subgroup(each) for name, each in rank_lists.items()}
+    return types.SimpleNamespace(**{name: lambda g=group: g for name, group in groups.items()})
 
 
 def gpu_collectives():

@@ -16,12 +16,13 @@ from tests.parity import (
     Net,
     config_for,
     engine_for,
+    mpu_of,
     plain_loss,
     sgd,
     train_engine,
 )
 from zerocore.comm.communicators import get_communicators
-from zerocore.errors import RankLostError, RankMismatchError
+from zerocore.errors import ConfigError, RankLostError, RankMismatchError, UsageError
 from zerocore.utils import safe_get_full_fp32_param
 
 
@@ -85,6 +86,34 @@ def test_different_configs_and_optimizers(ranks):
             zerocore.initialize(model=Net(), optimizer=optimizer, config=config_for(1))
 
     ranks(2).run(check)
+
+
+def test_with_an_mpu_a_failure_to_initialize_reaches_every_rank(ranks, tmp_path):
+    (tmp_path / "file").touch()
+    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path / "file")}}
+
+    def check():
+        mpu, is_last = mpu_of(data=[[0, 2], [1, 3]], model=[[0, 1], [2, 3]]), dist.get_rank() == 3
+
+        def fails(error, message, model=None, optimizer=sgd, config=None):
+            with pytest.raises(error, match=message):
+                zerocore.initialize(
+                    model=model or Net(),
+                    optimizer=optimizer,
+                    config=config or config_for(2),
+                    mpu=mpu,
+                )
+
+        fails(RankMismatchError, r"stage = 2 where rank 3 has", config=config_for(2 + is_last))
+        fails(RankMismatchError, "rank 1 has .* where rank 3 has", model=Net(depth=2 + is_last))
+        fails(ConfigError, "csv_monitor monitor cannot start", config=config_for(2, **monitor))
+        fails(UsageError, "on the meta device", model=Net().to("meta") if is_last else None)
+        fails(ConfigError, "optimizer is a str", optimizer="Adam" if is_last else sgd)
+        with engine_for(Net(), config_for(2), mpu=mpu) as engine:
+            train_engine(engine, plain_loss, 1)
+            assert engine.was_step_applied()
+
+    ranks(4).run(check)
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)

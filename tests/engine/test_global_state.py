@@ -12,6 +12,7 @@ from torch import nn
 
 import zerocore
 from tests.parity import (
+    OFFLOADS,
     STAGES,
     TRANSPORTS,
     Block,
@@ -21,6 +22,7 @@ from tests.parity import (
     batch,
     config_for,
     engine_for,
+    full_weights,
     plain_loss,
     seeded,
     sgd,
@@ -114,6 +116,57 @@ def test_a_second_initialize_takes_over(ranks, stages):
         engines[1].destroy()
 
     ranks(2).run(check)
+
+
+@pytest.mark.parametrize("same_optimizer", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [((0, {}), (3, {})), ((2, {}), (2, {})), (OFFLOADS[3], (1, {})), ((3, {}), OFFLOADS[1])],
+)
+def test_a_second_initialize_keeps_every_bit_of_the_masters(ranks, first, second, same_optimizer):
+    def check():
+        model = seeded(Net)
+        optimizer = adamw(model.parameters())
+
+        def initialize(stage, zero):
+            config = config_for(stage, zero=zero, bf16={"enabled": True})
+            given = optimizer if same_optimizer else adamw
+            return zerocore.initialize(model=model, optimizer=given, config=config)[0]
+
+        train_engine(initialize(*first), plain_loss, 2)
+        masters = full_weights(model)
+        assert not torch.equal(masters["stem.weight"], masters["stem.weight"].bfloat16().float())
+        engine = initialize(*second)
+        torch.testing.assert_close(full_weights(model), masters, rtol=0, atol=0)
+        engine.destroy()
+
+    ranks(3).run(check)
+
+
+def test_weights_that_become_fp32_start_from_their_masters(ranks):
+    def check():
+        model, config = seeded(Net), config_for(1, bf16={"enabled": True})
+        engine, *_ = zerocore.initialize(model=model, optimizer=adamw, config=config)
+        train_engine(engine, plain_loss, 2)
+        masters = full_weights(model)
+        with engine_for(model.float(), config_for(2)):
+            torch.testing.assert_close(dict(model.named_parameters()), masters, rtol=0, atol=0)
+
+    ranks(3).run(check)
+
+
+def test_a_second_initialize_takes_the_first_ranks_edits_over_the_masters(ranks):
+    def check():
+        model, config = seeded(Net), config_for(2, bf16={"enabled": True})
+        engine, *_ = zerocore.initialize(model=model, optimizer=adamw, config=config)
+        train_engine(engine, plain_loss, 2)
+        expected = full_weights(model) | {"head.weight": torch.ones(3, 8)}
+        if dist.get_rank() == 0:
+            nn.init.ones_(model.head.weight)
+        with engine_for(model, config):
+            torch.testing.assert_close(full_weights(model), expected, rtol=0, atol=0)
+
+    ranks(3).run(check)
 
 
 @pytest.mark.parametrize("stage", STAGES)

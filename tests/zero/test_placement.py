@@ -2,7 +2,6 @@
 
 import copy
 import math
-import types
 
 import pytest
 import torch
@@ -18,14 +17,17 @@ from tests.parity import (
     Block,
     Net,
     adamw,
+    assert_same_weights,
     batch,
     check_parity,
     config_for,
     engine_for,
     full_weights,
+    mpu_of,
     plain_loss,
     seeded,
     sgd,
+    subgroup,
     train_engine,
     train_reference,
 )
@@ -81,10 +83,56 @@ def test_local_experts_equal_one_process(ranks, stage, zero, same_host):
 @pytest.mark.parametrize("stage", STAGES)
 def test_experts_shared_within_process_groups(ranks, stage, same_host):
     def process_group(mine):
-        return lambda: dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])[0]
+        return lambda: subgroup([[0, 1], [2, 3]])
 
     config = config_for(stage, 2, same_host_transport=same_host)
     ranks(4).run(check_experts, config, [[0, 1], [2, 3]], process_group)
+
+
+class Routed(nn.Module):
+    """Half of each rank's samples go to each of two experts, and come back."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = Block(), Net(depth=1)
+        self.experts = nn.ModuleList(Block() for _ in range(2))
+        self.pair = None  # The process group that has both experts, if this model has only one.
+
+    def forward(self, x):
+        x = self.before(x)
+        if self.pair is None:
+            halves = zip(self.experts, x.chunk(2), strict=True)
+            return self.after(torch.cat([expert(half) for expert, half in halves]))
+        return self.after(AllToAll.apply(self.experts[0](AllToAll.apply(x, self.pair)), self.pair))
+
+
+class AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group):
+        ctx.group, received = group, torch.empty_like(x)
+        dist.all_to_all_single(received, x.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return AllToAll.apply(gradient, ctx.group), None
+
+
+@pytest.mark.parametrize("same_host", TRANSPORTS)
+@pytest.mark.parametrize("stage", STAGES)
+def test_experts_shared_by_groups_behind_an_all_to_all(ranks, stage, same_host):
+    def check():
+        reference, model, mine = seeded(Routed), seeded(Routed), dist.get_rank() % 2
+        expected = train_reference(reference, plain_loss, sgd(reference.parameters()), 3)
+        model.pair = subgroup([[0, 1], [2, 3]])
+        del model.experts[1 - mine], reference.experts[1 - mine]
+        zerocore.mark_local(model.experts, group=[mine, mine + 2])
+        with engine_for(model, config_for(stage, same_host_transport=same_host)) as engine:
+            actual = train_engine(engine, plain_loss, 3)
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+            assert_same_weights(model, reference)
+
+    ranks(4).run(check)
 
 
 @pytest.mark.parametrize(("stage", "zero"), PLACEMENTS)
@@ -175,18 +223,14 @@ class SplitMlp(nn.Module):
 def test_tensor_parallel_with_an_mpu(ranks, stage, same_host):
     def check():
         data_rank, part = divmod(dist.get_rank(), 2)
-        data_group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
-        model_group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
-        mpu = types.SimpleNamespace(
-            get_data_parallel_group=lambda: data_group, get_model_parallel_group=lambda: model_group
-        )
+        mpu = mpu_of(data=[[0, 2], [1, 3]], model=[[0, 1], [2, 3]])
 
         def loss_of(model, rank, index):
             return plain_loss(model, rank // 2, index)
 
         reference, model = seeded(SplitMlp), seeded(SplitMlp)
         expected = train_reference(reference, loss_of, sgd(reference.parameters()), 3)
-        model.group = model_group
+        model.group = mpu.get_model_parallel_group()
         for parameter in (model.up, model.down):
             parameter.data = parameter.data.chunk(2)[part].clone()
             parameter.tensor_model_parallel = True
@@ -201,6 +245,53 @@ def test_tensor_parallel_with_an_mpu(ranks, stage, same_host):
             weights = full_weights(model)
             torch.testing.assert_close(weights["up"], reference.up.chunk(2)[part])
             torch.testing.assert_close(weights["norm.weight"], reference.norm.weight)
+
+    ranks(4).run(check)
+
+
+PAIRS, ACROSS, ALL = [[0, 1], [2, 3]], [[0, 2], [1, 3]], [[0, 1, 2, 3]]
+SEQUENCE_MPUS = {
+    "ulysses": {"sequence": PAIRS, "model": PAIRS, "sequence_data": ALL},
+    "megatron": {"sequence": PAIRS, "model": [[0], [1], [2], [3]], "sequence_data": ALL}
+    | {"data": ACROSS},
+}
+
+
+@pytest.mark.parametrize("kind", SEQUENCE_MPUS)
+@pytest.mark.parametrize("stage", STAGES)
+def test_sequence_parallel_ranks_sum_their_gradients_and_average_the_batch(ranks, stage, kind):
+    def loss_of_half(model, rank, index):
+        tokens = batch(rank // 2, index).chunk(2)[rank % 2]
+        return model(tokens).square().mean() / 2
+
+    def check():
+        reference, model = seeded(Net), seeded(Net)
+        whole = lambda model, rank, index: plain_loss(model, rank // 2, index)  # noqa: E731
+        _, norms = train_reference(reference, whole, sgd(reference.parameters()), 2, gas=2)
+        config = config_for(stage, 2, same_host_transport=kind == "ulysses")
+        with engine_for(model, config, mpu=mpu_of(**SEQUENCE_MPUS[kind])) as engine:
+            torch.testing.assert_close(train_engine(engine, loss_of_half, 2)[1], norms)
+            assert_same_weights(model, reference)
+            loader = engine.deepspeed_io(range(16))
+            assert (loader.rank, loader.world_size) == (dist.get_rank() // 2, 2)
+            sizes = engine.train_batch_size(), engine.seq_dp_world_size, engine.mp_world_size
+            assert (*sizes, engine.sequence_parallel_size) == (16, 4, 1, 2)
+
+    ranks(4).run(check)
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ({"model": PAIRS}, "no get_data_parallel_group"),
+        ({"data": ACROSS, "sequence_data": ALL}, "needs get_sequence_parallel_group"),
+        ({"data": ALL, "model": PAIRS}, "in both the data-parallel and the model-parallel group"),
+    ],
+)
+def test_an_mpu_that_cannot_be_read_is_refused(ranks, groups, message):
+    def check():
+        with pytest.raises(ConfigError, match=message):
+            zerocore.initialize(model=Net(), config=config_for(1), mpu=mpu_of(**groups))
 
     ranks(4).run(check)
 

@@ -54,8 +54,8 @@ class GlooCollectives(Collectives):
         if self.is_alone:
             return Handle(self._with_own_part([], own, senders))
 
-        if packed is None:
-            packed = self.empty(0, dtype)
+        if packed is None:  # A sender's other shards may hold only padding.
+            packed = self.empty(buffer.numel if me in senders else 0, dtype)
         elif not buffer.is_in_rank_order:
             others = (shard for shard in buffer.shards if shard != buffer.unsent)
             starts = (start_in_buffer(shard, buffer.unsent) for shard in others)

@@ -88,6 +88,8 @@ class TorchAdapter(ShardOptimizer):
             # Some versions of torch make this state only in the constructor.
             start = self.source.defaults["initial_accumulator_value"]
             return {"step": torch.tensor(0.0), "sum": torch.full_like(fragment.master, start)}
+        if isinstance(self.source, optim.Adam) and isinstance(fragment.state.get("step"), int):
+            fragment.state["step"] = torch.tensor(float(fragment.state["step"]))  # From ShardAdam.
         return {
             key: self._shaped(fragment, value) if fragment.is_per_element(value) else value
             for key, value in fragment.state.items()

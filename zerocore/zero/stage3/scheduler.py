@@ -23,7 +23,6 @@ from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.policy import UnshardPolicy
 from zerocore.zero.stage3.sharded_param import is_sharded
-from zerocore.zero.store import PARAM
 
 
 class _SavedWeight(NamedTuple):
@@ -129,12 +128,25 @@ class Scheduler:
 
     def read_note(self, saved: _SavedWeight) -> torch.Tensor:
         """The tensor that `note_of` was given."""
-        bucket, start = saved.bucket, saved.offset * saved.dtype.itemsize
-        if bucket.model is None:
-            bucket, start = _find_again(bucket, start)
-        flat = self.use(bucket) if bucket.plan.sharding.reshards else bucket.store[PARAM]
-        view = start // saved.dtype.itemsize, saved.shape, saved.strides
+        if saved.bucket.model is None:
+            flat, start = self._find_moved(saved.bucket, saved.offset * saved.dtype.itemsize)
+            offset = start // saved.dtype.itemsize
+        else:
+            flat, offset = self.use(saved.bucket), saved.offset
+        view = offset, saved.shape, saved.strides
         return flat.new_empty(0, dtype=saved.dtype).set_(flat.untyped_storage(), *view)
+
+    def _find_moved(self, old: Bucket, start: int) -> tuple[torch.Tensor, int]:
+        """The tensor and the byte of its storage to which a rebuild has moved a byte of `old`."""
+        width = old.plan.dtype.itemsize
+        index = bisect.bisect(old.plan.spans, start // width, key=lambda span: span.start) - 1
+        parameter = old.plan.infos[index].parameter
+        if (fragment := lookup(parameter)) and fragment.bucket.plan.sharding.reshards:
+            if fragment.bucket.model is None:
+                raise UsageError("backward reached a model whose engine has been destroyed.")
+            self.use(fragment.bucket)
+        within = start - old.plan.spans[index].start * width
+        return parameter.detach(), int(parameter.storage_offset()) * parameter.itemsize + within
 
     def _pop_call(self) -> nn.Module:
         module, hooks = self._calls.pop()
@@ -148,20 +160,6 @@ class Scheduler:
         self._by_storage.clear()
         orders, self._orders = self._orders, set()
         return orders
-
-
-def _find_again(old: Bucket, start: int) -> tuple[Bucket, int]:
-    """The bucket and byte to which `rebuild` has moved a byte of `old`, since forward."""
-    width = old.plan.dtype.itemsize
-    index = bisect.bisect(old.plan.spans, start // width, key=lambda span: span.start) - 1
-    fragment = lookup(old.plan.infos[index].parameter)
-    if fragment is None or fragment.bucket.model is None:
-        raise UsageError(
-            f"backward needs {old.plan.infos[index].name}, but its engine was destroyed, or it "
-            "was removed from the model, after forward. Run backward first."
-        )
-    shift = fragment.bucket.plan.spans[fragment.index].start - old.plan.spans[index].start
-    return fragment.bucket, start + shift * width
 
 
 class _Saver:

@@ -1,0 +1,374 @@
+"""Changing the model or the optimizer after `initialize` gives PyTorch's result."""
+
+import copy
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zerocore
+from tests.checkpoint.runs import assert_same, state_of
+from tests.parity import (
+    OFFLOADS,
+    PLACEMENTS,
+    STAGES,
+    Block,
+    Net,
+    adamw,
+    assert_nothing_gathered,
+    assert_same_weights,
+    batch,
+    config_for,
+    engine_for,
+    full_weights,
+    plain_loss,
+    seed,
+    seeded,
+    sgd,
+    train_engine,
+)
+from tests.ranks import logged
+from zerocore.errors import RankMismatchError, UsageError
+from zerocore.zero.model import ShardedModel
+
+BF16 = {"bf16": {"enabled": True}}
+ZENFLOW = OFFLOADS[1][1] | {
+    "zenflow": {"topk_ratio": 0.25, "update_interval": 2, "overlap_step": True}
+}
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.adapter = nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 13))
+
+    def forward(self, x):
+        return self.base(x) + self.adapter(x)
+
+
+def partly_frozen():
+    model = Net()
+    model.blocks[1].requires_grad_(False)
+    model.stem.requires_grad_(False)
+    return model
+
+
+def without_stem(make_optimizer):
+    return lambda parameters: make_optimizer(list(parameters)[2:])
+
+
+def unfreeze(model, optimizer):
+    model.blocks.requires_grad_(True)
+
+
+def freeze(model, optimizer):
+    model.head.requires_grad_(not model.head.weight.requires_grad)
+
+
+def add_group(model, optimizer):
+    if not model.stem.weight.requires_grad:
+        optimizer.add_param_group({"params": model.stem.requires_grad_().parameters(), "lr": 0.02})
+
+
+def add_block(model, optimizer):
+    model.blocks.insert(1, Block())
+    optimizer.add_param_group({"params": model.blocks[1].parameters(), "weight_decay": 0})
+
+
+def add_frozen_block(model, optimizer):
+    model.blocks.append(Block().requires_grad_(False))
+    optimizer.add_param_group({"params": model.blocks[-1].parameters()})
+
+
+def remove_block(model, optimizer):
+    if len(model.blocks) > 1:
+        del model.blocks[0]
+
+
+def toggle_adapter(model, optimizer):
+    block = model.blocks[-1]
+    if isinstance(block.up, Adapted):
+        block.up = block.up.base
+    else:
+        block.up = Adapted(block.up)
+        optimizer.param_groups[0]["params"] += block.up.adapter.parameters()
+
+
+def regroup(model, optimizer):
+    groups = optimizer.param_groups
+    optimizer.add_param_group({"params": [groups[0]["params"].pop(0)], "lr": 0.002})
+
+
+CHANGES = [
+    *(unfreeze, freeze, add_group, add_block, add_frozen_block),
+    *(remove_block, toggle_adapter, regroup),
+]
+
+
+def run_script(model, optimizer, changes, ranks, batches, backward, step, call=None):
+    """`changes` has a function for some (batch, moment). `ranks` are played in turn."""
+
+    def change(index, moment):
+        if function := changes.get((index, moment)):
+            seed(index)
+            function(model, optimizer)
+
+    for index in batches:
+        change(index, "forward")
+        losses = [plain_loss(call or model, rank, index) for rank in ranks]
+        change(index, "backward")
+        for loss in losses:
+            backward(loss)
+        change(index, "step")
+        step(index)
+
+
+def check_script(config, changes, make_optimizer, steps, calls_engine=True, engine_backward=True):
+    gas, size = config["gradient_accumulation_steps"], dist.get_world_size()
+    reference, norms, batches = seeded(partly_frozen), [], range(steps * gas)
+    plain = without_stem(make_optimizer)(reference.parameters())
+
+    def plain_step(index):
+        if (index + 1) % gas == 0:
+            listed = [each for group in plain.param_groups for each in group["params"]]
+            norms.append(nn.utils.clip_grad_norm_(listed, 1.0).item())
+            plain.step()
+            plain.zero_grad()
+
+    def plain_backward(loss):
+        (loss / (gas * size)).backward()
+
+    run_script(reference, plain, changes, range(size), batches, plain_backward, plain_step)
+
+    model = seeded(partly_frozen)
+    with engine_for(model, config, without_stem(make_optimizer)) as engine:
+
+        def step(index):
+            engine.step()
+            if (index + 1) % gas == 0:
+                assert engine.get_global_grad_norm().item() == pytest.approx(norms.pop(0), 1e-4)
+
+        backward = engine.backward if engine_backward else torch.Tensor.backward
+        rank, call = [dist.get_rank()], engine if calls_engine else model
+        run_script(model, engine.optimizer, changes, rank, batches, backward, step, call)
+        assert not norms
+        assert_nothing_gathered(engine)
+        assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize(("stage", "zero"), PLACEMENTS)
+def test_each_change_between_steps(ranks, stage, zero):
+    functions = [*CHANGES, toggle_adapter, freeze]
+    changes = {(1 + index, "forward"): function for index, function in enumerate(functions)}
+    config = config_for(stage, 1, zero, same_host_transport=False)
+    ranks(3).run(check_script, config, changes, adamw, steps=12)
+    ranks(2).run(check_script, config | {"same_host_transport": True}, changes, sgd, steps=12)
+
+
+@pytest.mark.parametrize("number", range(30))
+def test_random_changes_at_any_moment(ranks, number):
+    dice = random.Random(number)
+    stage, zero = dice.choice([(stage, {}) for stage in (0, 1, 2, 3, 3, 3)] + OFFLOADS)
+    zero = zero | {
+        "reduce_bucket_size": dice.choice([1, 150, 10**6]),
+        "stage3_param_persistence_threshold": dice.choice([0, 0, 10]),
+    }
+    gas, moments = dice.randint(1, 3), ("forward", "backward", "step")
+    config = config_for(stage, gas, zero, same_host_transport=dice.random() < 0.4)
+    changes = {
+        (dice.randrange(3 * gas), dice.choice(moments)): dice.choice(CHANGES) for _ in range(6)
+    }
+    style = dice.random() < 0.6, dice.random() < 0.6
+    optimizer = dice.choice([sgd, adamw])
+    ranks(dice.choice([2, 3])).run(check_script, config, changes, optimizer, 3, *style)
+
+
+def test_a_group_that_the_fused_step_cannot_take(ranks):
+    def add_amsgrad(model, optimizer):
+        stem = model.stem.requires_grad_().parameters()
+        optimizer.add_param_group({"params": stem, "amsgrad": True})
+
+    ranks(2).run(check_script, config_for(3), {(2, "forward"): add_amsgrad}, adamw, steps=4)
+
+
+def test_with_hpz(ranks):
+    config = config_for(3, 2, {"zero_hpz_partition_size": 2})
+    changes = {(1, "forward"): add_block, (2, "backward"): unfreeze, (3, "step"): remove_block}
+    ranks(4).run(check_script, config, changes, adamw, steps=3)
+
+
+@pytest.mark.parametrize(("stage", "zero"), [*PLACEMENTS, (2, ZENFLOW), (3, ZENFLOW)])
+def test_all_other_state_keeps_every_bit(ranks, stage, zero):
+    def check():
+        model, config = seeded(partly_frozen), config_for(stage, 2, zero, **BF16)
+        with engine_for(model, config, adamw) as engine:
+            train_engine(engine, plain_loss, 3)  # ZenFlow has a result pending, and a sum.
+            before = state_of(engine)
+            shared = engine.train_state.optimizer.shared_state()
+            model.head.requires_grad_(False)
+            unfreeze(model, engine.optimizer)
+            engine(batch(0, 0))
+            after = state_of(engine)
+            unfrozen = {key for key in before if str(key).startswith("blocks.1")}
+            assert len(unfrozen) == 6 and ("blocks.1.up.weight", "master") in after
+            for key in before.keys() - unfrozen:
+                assert_same(after[key], before[key])
+            assert engine.train_state.optimizer.shared_state() == shared
+
+    ranks(3).run(check)
+
+
+@pytest.mark.parametrize(("stage", "zero"), [(0, {}), (2, {}), (3, {}), OFFLOADS[3], (3, ZENFLOW)])
+def test_the_next_checkpoint_resumes(ranks, stage, zero, tmp_path):
+    def change(engine):
+        seed(1)
+        add_block(engine.module, engine.optimizer)
+        engine.module.blocks[1].bfloat16()
+        toggle_adapter(engine.module, engine.optimizer)
+        engine.module.blocks[-1].up.adapter.bfloat16()
+
+    def check():
+        config = config_for(stage, 1, zero, **BF16)
+        with engine_for(seeded(partly_frozen), config, adamw) as engine:
+            train_engine(engine, plain_loss, 1)
+            change(engine)
+            unfreeze(engine.module, engine.optimizer)
+            train_engine(engine, plain_loss, 2, first_step=1)
+            engine.save_checkpoint(tmp_path)
+            expected = train_engine(engine, plain_loss, 3, first_step=3), state_of(engine)
+
+        # The resumed script comes to its unfreezing only after the load.
+        with engine_for(seeded(partly_frozen), config, adamw) as engine:
+            change(engine)
+            engine.load_checkpoint(tmp_path)
+            unfreeze(engine.module, engine.optimizer)
+            actual = train_engine(engine, plain_loss, 3, first_step=3), state_of(engine)
+        assert_same(actual, expected)
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_new_module_takes_the_first_ranks_values_and_a_removed_one_stays_usable(ranks, stage):
+    def check():
+        model = seeded(partly_frozen)
+        with engine_for(model, config_for(stage), without_stem(sgd)) as engine:
+            removed, expected = model.stem, seeded(Net).stem(batch(0, 0))
+            seed(dist.get_rank())
+            with zerocore.zero.Init(enabled=stage == 3):
+                model.stem = nn.Linear(8, 8)
+            with logged() as warnings:
+                engine(batch(0, 0))
+            assert dist.get_rank() or stage or "stem.weight is new, and in none" in warnings[0]
+            first = seeded(lambda: nn.Linear(8, 8))
+            assert torch.equal(full_weights(model)["stem.weight"], first.weight)
+            assert torch.equal(removed(batch(0, 0)), expected)
+            assert not hasattr(removed.weight, "ds_id")
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("same_host", [True, False])
+def test_a_new_expert_may_be_shared_by_a_new_group(ranks, same_host):
+    def check():
+        model, rank = seeded(Net), dist.get_rank()
+        with engine_for(model, config_for(3, same_host_transport=same_host), adamw) as engine:
+            train_engine(engine, plain_loss, 1)
+            group = [1, 2] if rank else [0]
+            model.blocks.append(
+                zerocore.mark_local(nn.Sequential(*(Block() for _ in group)), group)
+            )
+            engine.optimizer.add_param_group({"params": model.blocks[-1].parameters()})
+            for _ in range(2):
+                train_engine(engine, plain_loss, 1)
+                model.stem.bias = nn.Parameter(torch.zeros(8), requires_grad=False)
+            weights = full_weights(model)
+            return weights["blocks.3.0.up.weight"].tolist(), weights["head.weight"].tolist()
+
+    experts, heads = zip(*ranks(3).run(check), strict=True)
+    assert experts[0] != experts[1] == experts[2] and heads[0] == heads[1] == heads[2]
+
+
+def test_a_new_block_is_checkpointed_too(ranks):
+    def check():
+        model, calls = seeded(Net), []
+        config = config_for(3, activation_checkpointing={"enabled": True})
+        with engine_for(model, config) as engine:
+            add_block(model, engine.optimizer)
+            model.blocks[1].up.register_forward_hook(lambda *_: calls.append(1))
+            train_engine(engine, plain_loss, 1)
+        assert len(calls) == 2
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_only_a_change_of_parameters_costs_a_rebuild(ranks, stage):
+    def check():
+        model = seeded(partly_frozen)
+        spy = mock.patch.object(
+            ShardedModel, "rebuild", autospec=True, side_effect=ShardedModel.rebuild
+        )
+        with engine_for(model, config_for(stage)) as engine, spy as rebuild:
+            model.head.requires_grad_(False)
+            train_engine(engine, plain_loss, 1)
+            model.head.requires_grad_(True)
+            model.blocks[0] = nn.Sequential(model.blocks[0], nn.Identity())
+            swapped = {"module.head.bias": torch.zeros(3, requires_grad=True)}
+            torch.func.functional_call(engine, swapped, batch(0, 0))
+            train_engine(engine, plain_loss, 1)
+            assert rebuild.call_count == 0
+            unfreeze(model, engine.optimizer)
+            with torch.no_grad():
+                engine(batch(0, 0))
+            assert rebuild.call_count == 0
+            train_engine(engine, plain_loss, 3)
+            assert rebuild.call_count == 1
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_change_on_some_ranks_is_named_on_all(ranks, stage):
+    def check():
+        for change, message in [
+            (add_block, r"rank 1 in a rebuild \(blocks.1.norm.weight was added\)"),
+            (unfreeze, r"blocks.1.norm.weight was unfrozen"),
+            (regroup, "add_param_group"),
+        ]:
+            with engine_for(partly_frozen(), config_for(stage)) as engine:
+                if engine.global_rank == 1:
+                    change(engine.module, engine.optimizer)
+                with pytest.raises(RankMismatchError, match=message):
+                    train_engine(engine, plain_loss, 1)
+
+    ranks(2).run(check)
+
+
+def test_a_refused_change_loses_nothing(ranks):
+    def check():
+        model = seeded(Net)
+        with engine_for(model, config_for(3), adamw) as engine:
+            train_engine(engine, plain_loss, 1)
+            before = copy.deepcopy(state_of(engine))
+            for make, error, message in [
+                (lambda: nn.Linear(2, 2 + dist.get_rank()), RankMismatchError, "extra.weight"),
+                (lambda: nn.Linear(2, 2, device="meta"), UsageError, "on the meta device"),
+            ]:
+                model.extra = make()
+                with pytest.raises(error, match=message):
+                    engine(batch(0, 0))
+            with (
+                zerocore.zero.GatheredParameters(model.parameters()),
+                pytest.raises(UsageError, match="Leave GatheredParameters"),
+            ):
+                engine.step()
+            del model.extra
+            assert_same(state_of(engine), before)
+            train_engine(engine, plain_loss, 1)
+
+    ranks(2).run(check)

@@ -6,8 +6,6 @@ import functools
 import math
 import os
 import re
-import resource
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +39,7 @@ def vector_instructions() -> str:
 
 
 def usable_cores() -> int:
-    process = psutil.Process()
-    allowed = len(process.cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count() or 1
+    allowed = len(psutil.Process().cpu_affinity())
     return max(1, math.floor(min(allowed, cgroup.core_limit())))
 
 
@@ -59,15 +56,13 @@ def resident_memory() -> int:
 
 
 def peak_resident_memory() -> int:
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Unlike ru_maxrss, this one can be reset and is not inherited from the launcher.
     peak = re.search(rb"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_bytes())
     return 1024 * int(peak[1]) if peak else resident_memory()
 
 
 def reset_peak_resident_memory() -> None:
-    with contextlib.suppress(OSError):  # Only Linux can, and not in every sandbox.
+    with contextlib.suppress(OSError):  # Not every sandbox allows it.
         Path("/proc/self/clear_refs").write_text("5")
 
 

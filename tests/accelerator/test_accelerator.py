@@ -1,7 +1,6 @@
 """The interface, on every accelerator that is present."""
 
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,6 @@ from zerocore.errors import ConfigError
 
 PRESENT = [each for each in (CudaAccelerator(), CpuAccelerator()) if each.is_available()]
 MIB = 1 << 20
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's process figures")
 
 
 @pytest.fixture(params=PRESENT, ids=lambda each: each.name)
@@ -93,7 +91,6 @@ def test_events_order_and_time_work(accelerator):
     assert start.elapsed_time(end) > 0
 
 
-@on_linux
 def test_the_peak_outlives_an_allocation_until_it_is_reset(accelerator):
     accelerator.empty_cache()
     accelerator.reset_peak_memory_stats()
@@ -130,7 +127,6 @@ def test_seeds_and_saved_states_repeat_random_numbers(accelerator):
     assert (accelerator.initial_seed(), draw()) == (7, first)
 
 
-@on_linux
 def test_usable_cores_follow_affinity(accelerator):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import mmap
 import re
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +13,6 @@ import torch
 from zerocore.accelerator.cuda import CudaAccelerator
 from zerocore.errors import ZerocoreError
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 NUMEL = 2**24 + 1
 
 

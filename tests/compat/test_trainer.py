@@ -1,7 +1,6 @@
 """Hugging Face's Trainer, unpatched, against the same script under DDP."""
 
 import functools
-import sys
 
 import pytest
 import torch
@@ -100,7 +99,6 @@ def test_resizing_tied_embeddings_at_stage_3(clients, llama):
     assert_same((start, end), other)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's memory counters")
 def test_from_pretrained_never_holds_the_whole_model_at_stage_3(clients, tmp_path):
     clients("common.save_llama", tmp_path, hidden_size=512, layers=8)
     size = (tmp_path / "model.safetensors").stat().st_size

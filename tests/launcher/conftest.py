@@ -1,5 +1,4 @@
 import os
-import sys
 import textwrap
 from pathlib import Path
 
@@ -14,7 +13,7 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ZEROCORE_ACCELERATOR", "cpu")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     for name in ("RANK", "OMP_NUM_THREADS", "DS_ENV_FILE", "PDSH_SSH_ARGS_APPEND"):
         monkeypatch.delenv(name, raising=False)
     original = os.environ.copy()

@@ -2,11 +2,9 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.launcher.running import AWKWARD, START_FAMILY, is_alive, published, wait_until
 
@@ -96,7 +94,6 @@ def test_two_jobs_at_once_have_ports_of_their_own_and_leave_nothing(script, laun
     wait_until(lambda: not any(map(is_alive, [supervisor, *families])))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs core affinity")
 def test_a_module_with_bound_cores_and_log_files(script, launches, without_torch):
     cores = sorted(os.sched_getaffinity(0))[:2]
     script("""

@@ -44,7 +44,7 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
     folder = Path("it's a $folder")
     folder.mkdir()
     Path("venv.sh").write_text("export FROM_VENV=yes")
-    Path(".deepspeed_env").write_text(f"GLOO_SOCKET_IFNAME={os.environ['GLOO_SOCKET_IFNAME']}")
+    Path(".deepspeed_env").write_text("GLOO_SOCKET_IFNAME=lo")
     texts = dict.fromkeys(("NCCL_TEXT", "PYTHONTEXT"), "a 'b' \"c\" $HOME; *\n")
     name = script("""
         import torch, torch.distributed as dist
@@ -71,7 +71,7 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
 
 
 def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(script, launches, sshd, two_nodes):
-    Path(".deepspeed_env").write_text(f"GLOO_SOCKET_IFNAME={os.environ['GLOO_SOCKET_IFNAME']}")
+    Path(".deepspeed_env").write_text("GLOO_SOCKET_IFNAME=lo")
     name = script("""
         import deepspeed, torch
 
@@ -182,7 +182,7 @@ def mpirun():
     if not shutil.which("ompi_info"):
         pytest.skip("needs Open MPI; run .ci/setup-sshd")
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
-    os.environ.update(OMPI_MCA_oob_tcp_if_include=os.environ["GLOO_SOCKET_IFNAME"])
+    os.environ.update(OMPI_MCA_oob_tcp_if_include="lo")
 
 
 def test_openmpi_starts_the_ranks_and_the_failure_comes_last(script, launches, mpirun):

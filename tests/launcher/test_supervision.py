@@ -6,7 +6,6 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import termios
 import time
 from pathlib import Path
@@ -16,7 +15,6 @@ import pytest
 from tests.launcher.running import LAUNCHER, START_FAMILY, is_alive, published, wait_until
 
 pytestmark = pytest.mark.usefixtures("without_torch")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can adopt a daemon")
 
 # For a script: wait until the rank that published "gone" has exited and been collected.
 AWAIT_EXIT = """
@@ -27,7 +25,6 @@ AWAIT_EXIT = """
 """
 
 
-@linux_only
 def test_a_failure_ends_every_rank_and_what_it_started(script, launches):
     name = script(f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -177,7 +174,6 @@ def test_nohup_is_respected(script, launches):
     assert launch.wait() == 0
 
 
-@linux_only
 @pytest.mark.parametrize("victim", ["process group", "supervisor"])
 def test_nothing_survives_a_kill(script, launches, victim):
     launch = launches.start("--num_gpus", 2, script(f"{START_FAMILY}\n        time.sleep(600)"))

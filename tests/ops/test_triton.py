@@ -5,18 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from zerocore.cli import report
-from zerocore.op_builder import AdamSegment, AdamSettings
-
-triton = pytest.importorskip("triton")
-
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import make_backend  # noqa: E402
-from triton.runtime.jit import create_function_from_signature  # noqa: E402
-
-from zerocore.op_builder import triton_compile, triton_kernels  # noqa: E402
-from zerocore.op_builder.triton_ops import TritonOps  # noqa: E402
+from zerocore.op_builder import AdamSegment, AdamSettings, triton_compile, triton_kernels
+from zerocore.op_builder.triton_ops import TritonOps
 
 # 128-bit accesses that a thread needs for its eight elements of a tensor.
 ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}

@@ -119,5 +119,4 @@ def _end_with_front(front_gone: int) -> None:
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -27,7 +27,7 @@ class Machine:
             listed, count = os.environ.get(variables[0]), accelerator.device_count()
             names = range(count) if listed is None else listed.split(",")[:count]
             devices = [str(name).strip() for name in names]
-        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        cores = sorted(os.sched_getaffinity(0))
         return cls(variables, devices, cores, accelerator.usable_cores())
 
     def device_numbers(self) -> list[int]:

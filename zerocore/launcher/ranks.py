@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerocore.compat.alias import with_alias, without_alias
-from zerocore.errors import ConfigError, UnsupportedError
+from zerocore.errors import ConfigError
 from zerocore.launcher.job import Job
 from zerocore.launcher.machine import Machine
 
@@ -91,8 +91,6 @@ def _node_devices(job: Job, node_rank: int, machine: Machine) -> list[str]:
 def _bound_cores(job: Job, node_rank: int, local_rank: int, machine: Machine) -> list[int] | None:
     if not job.bind_cores:
         return None
-    if not machine.cores:
-        raise UnsupportedError("This system cannot pin processes. Drop --bind_cores_to_rank.")
     node = job.nodes[node_rank]
     cores = job.core_list or machine.cores
     if forbidden := [core for core in cores if core not in machine.cores]:

@@ -8,6 +8,6 @@ import os
 if "RANK" not in os.environ:
     from zerocore.launcher import machine, node
 
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    cores = sorted(os.sched_getaffinity(0))
     machine.Machine.detect = lambda: machine.Machine([], [], cores, usable_cores=6)
     node.host_store = lambda job: (job, None)

@@ -22,8 +22,10 @@ import torch.distributed as dist
 import zerocore
 from zerocore.comm.world import select_device
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "zerocore.engine.initialize", "pytest", __name__])
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(
+    ["torch._dynamo", "zerocore.engine.initialize", "pytest", __name__]
+)
 
 
 class RankFailure(AssertionError):
@@ -37,9 +39,9 @@ class RankPool:
         on_accelerator = zerocore.get_accelerator().device_count() >= size
         self._connections, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = FORK_SERVER.Pipe()
             arguments = (rank, size, self._store.port, timeout, on_accelerator, theirs)
-            process = _context.Process(target=_serve, args=arguments)
+            process = FORK_SERVER.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self._connections.append(ours)
@@ -85,6 +87,10 @@ class RankPool:
 def _serve(rank, size, port, timeout, on_accelerator, connection):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Gloo's socket thread spins on a lock whose holder it has just preempted, which doubles the
+    # cost of small collectives where cores are few. Under this policy a waking thread waits.
+    with contextlib.suppress(OSError):  # Not every sandbox allows it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Ranks take the GPUs where there is one for each, and otherwise the CPU.
     if not on_accelerator:
         os.environ["ZEROCORE_ACCELERATOR"] = "cpu"

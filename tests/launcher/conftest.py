@@ -5,12 +5,15 @@ from pathlib import Path
 import pytest
 
 from tests.launcher.running import Launches
+from zerocore.cache import cache_directory
 
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
     """Each test has a folder of its own, as its home and its working directory."""
     monkeypatch.chdir(tmp_path)
+    # The cache would follow HOME, and every rank would compile the host ops again.
+    monkeypatch.setenv("ZEROCORE_CACHE_DIR", str(cache_directory()))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ZEROCORE_ACCELERATOR", "cpu")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

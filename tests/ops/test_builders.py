@@ -1,4 +1,3 @@
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,7 +44,9 @@ def source(tmp_path, monkeypatch):
     return path
 
 
-def test_ranks_can_build_at_once(cache):
+def test_ranks_can_build_at_once(cache, monkeypatch):
+    # Optimizing is most of a build's time, and test_kernels.py runs the optimized library.
+    monkeypatch.setattr(host_library, "_FLAGS", [*host_library._FLAGS, "-O0"])
     with ThreadPoolExecutor(2) as pool:
         libraries = list(pool.map(host_library.load, [BASELINE] * 2))
     assert [HostOps(each).sum_squares([torch.ones(3)]).item() for each, _ in libraries] == [3, 3]
@@ -123,8 +124,8 @@ def test_deepspeeds_builder_methods():
     assert builder.load() == ops_for(HOST).adam
     assert builder.absolute_name().endswith(".cpu_adam")
     assert "-O2" in builder.cxx_args()
-    assert [str(Path(source).parent) for source in builder.sources()] == builder.include_paths()
-    assert all(map(os.path.isfile, builder.sources()))
+    (source,) = map(Path, builder.sources())
+    assert source.is_file() and builder.include_paths() == [str(source.parent)]
     assert accelerator.create_op_builder("AsyncIOBuilder") is None
 
 

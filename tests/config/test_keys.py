@@ -1,4 +1,5 @@
 import contextlib
+import json
 import subprocess
 import sys
 
@@ -225,6 +226,7 @@ def test_every_key_is_declared_with_a_sentence():
 
 
 PATHS = [(*path, name) for path, model in sections() for name in model.spellings()]
+TOP_LEVEL = load_config({}).model_dump().keys()
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
     lambda inner: (
@@ -242,7 +244,7 @@ def test_any_value_loads_or_is_a_config_error(path, value):
         kind = {"type": "Adam" if "optimizer" in path else "OneCycle"} if name == "params" else {}
         value = {name: value, **kind}
     with contextlib.suppress(ConfigError):
-        assert load_config(value).model_dump_json()
+        assert json.loads(load_config(value).model_dump_json()).keys() == TOP_LEVEL
 
 
 def test_loading_does_not_import_torch():

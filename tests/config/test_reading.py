@@ -89,7 +89,8 @@ def test_bad_files(path, content, message):
 
 
 def test_64_levels_are_allowed():
-    assert read_config('{"a":' * 64 + "1" + "}" * 64)
+    text = '{"a":' * 64 + "1" + "}" * 64
+    assert read_config(text) == json.loads(text)
 
 
 def test_a_dict_that_contains_itself():

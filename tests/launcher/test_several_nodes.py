@@ -117,7 +117,7 @@ def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(script, launches, s
     [
         ("a rank raises", "rank 1 on node-b, with exit code 1: ValueError: bad shard"),
         ("a node is killed", "the connection to node-b ended"),
-        ("the launcher is killed", ""),
+        ("the launcher is killed", "Starting 2 ranks on 2 nodes"),
     ],
 )
 @pytest.mark.usefixtures("without_torch")
@@ -131,8 +131,8 @@ def test_a_fault_ends_both_nodes(script, launches, sshd, two_nodes, fault, expec
     else:
         launch.process.kill()
     assert launch.wait() != 0
-    assert expected in launch.last_line
     wait_until(lambda: not any(map(is_alive, processes)))
+    assert expected in launch.last_line
 
 
 @pytest.mark.usefixtures("without_torch")

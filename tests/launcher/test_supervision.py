@@ -181,9 +181,11 @@ def test_nothing_survives_a_kill(script, launches, victim):
     [supervisor] = launch.process.children()
     if victim == "supervisor":
         supervisor.kill()
+        assert launch.wait() == 128 + signal.SIGKILL
+        assert launch.last_line.endswith("The launcher's supervisor was killed by SIGKILL.")
     else:
         os.killpg(launch.process.pid, signal.SIGKILL)
-    assert launch.wait() != 0
+        assert launch.wait() == -signal.SIGKILL
     wait_until(lambda: not any(map(is_alive, [supervisor, *families])))
 
 

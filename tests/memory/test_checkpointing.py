@@ -8,15 +8,15 @@ import torch
 from tests.parity import STAGES, Block, Net, check_parity, config_for, seeded
 from zerocore import checkpointing
 from zerocore.errors import UsageError
-from zerocore.recompute import replay
+from zerocore.recompute import functions, replay
 
 KINDS = [checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint]
 
 
 @pytest.fixture(autouse=True)
-def _default_settings():
+def _default_settings(monkeypatch):
+    monkeypatch.setattr(functions, "_settings", functions._Settings())
     yield
-    checkpointing.configure(None)
     checkpointing.get_cuda_rng_tracker().reset()
 
 
@@ -84,6 +84,7 @@ def test_checkpoint_is_reentrant_and_unwraps_a_lone_result():
 @pytest.mark.parametrize(("override", "copies"), [(None, 1), (False, 0)])
 def test_arguments_override_the_config(kind, override, copies):
     config = {"activation_checkpointing": {"cpu_checkpointing": True}}
+    assert not checkpointing.is_configured()
     checkpointing.configure(None, config, checkpoint_in_cpu=override)
     assert checkpointing.is_configured()
     result = kind(torch.sin, torch.ones(3, requires_grad=True))

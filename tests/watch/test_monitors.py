@@ -37,7 +37,7 @@ def test_csv_has_every_step_and_a_second_run_appends(ranks, tmp_path):
     assert samples == (8, 16, 24)
     assert list(losses) == mean_losses(results)
     assert [norm for _, norm in read_csv(tmp_path, "grad_norm")] == pytest.approx(results[0][1])
-    assert all(time > 0 for _, time in read_csv(tmp_path, "elapsed_time_ms_step"))
+    assert [n for n, time in read_csv(tmp_path, "elapsed_time_ms_step") if time > 0] == [8, 16, 24]
 
     ranks(2).run(train, 1, csv_monitor=section(tmp_path))
     assert read_csv(tmp_path, "lr") == [(8, 0.05), (16, 0.05), (24, 0.05), (8, 0.05)]

@@ -20,6 +20,7 @@ def finish(trainer, config, *keys):
     trainer.train()
     common.check_wrapper(trainer.model_wrapped, config)
     result = common.logged(trainer, "loss", "grad_norm", *keys)
+    assert all(result.values()), result  # Or the comparison would be of empty lists.
     return result | {"weights": common.weights_of(trainer.model)}
 
 

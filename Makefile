@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-frameworks lint gpu-check
 
 install: $(INSTALLED)
 
@@ -17,8 +17,12 @@ demo: $(INSTALLED)
 	$(BIN)/zerocore --num_gpus $$($(BIN)/python examples/gpt/ranks.py) examples/gpt/train.py \
 		--deepspeed_config examples/gpt/config.json $(ARGS)
 
+# Two workers; tests/conftest.py says what each gets. ARGS="-n 0" runs without them, as for --pdb.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not frameworks" -n 2 --dist loadgroup $(ARGS)
+
+test-frameworks: $(INSTALLED)
+	$(BIN)/pytest -m frameworks $(ARGS)
 
 lint: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" pre-commit run --all-files --show-diff-on-failure

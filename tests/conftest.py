@@ -10,6 +10,18 @@ _ROOT = str(Path(__file__).parents[1])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_ROOT, os.environ.get("PYTHONPATH")]))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """One worker gets every test of the shared pools, so that they are started only once.
+
+    The other takes the rest file by file. Those mostly wait or use one core, and so fill the gaps.
+    """
+    if config.getoption("loadgroup", False):
+        for item in items:
+            group = "pools" if "_pools" in item.fixturenames else item.nodeid.partition("::")[0]
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def _pools():
     pools = {}

@@ -4,6 +4,8 @@ import pytest
 
 from tests.compat.configs import assert_same, each_config
 
+pytestmark = pytest.mark.frameworks
+
 
 @pytest.fixture(scope="module")
 def under_ddp(clients, llama):

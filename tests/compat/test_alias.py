@@ -117,6 +117,7 @@ def test_exec_names_a_missing_command():
     assert "name a command" in zerocore("exec", "--", status=2).stderr
 
 
+@pytest.mark.frameworks
 def test_accelerate_launch_finds_it_under_exec():
     if importlib.util.find_spec("accelerate") is None:
         pytest.skip("accelerate is not installed")

@@ -1,5 +1,8 @@
+import pytest
 import torch
 from safetensors.torch import load_file
+
+pytestmark = pytest.mark.frameworks
 
 
 def test_the_flan_t5_example_learns_and_saves_a_model_that_loads(clients, tmp_path):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.compat.configs import CONFIGS, assert_same
 
+pytestmark = pytest.mark.frameworks
+
 
 @pytest.mark.parametrize(
     ("family", "adapter"),

@@ -7,6 +7,8 @@ import torch
 
 from tests.compat.configs import CONFIGS, assert_same, auto_config, each_config
 
+pytestmark = pytest.mark.frameworks
+
 
 @pytest.fixture(scope="module")
 def under_ddp(clients, llama):

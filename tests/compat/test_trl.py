@@ -6,6 +6,8 @@ import pytest
 
 from tests.compat.configs import assert_same, each_config
 
+pytestmark = pytest.mark.frameworks
+
 
 @pytest.fixture(scope="module")
 def models(clients, llama, tmp_path_factory):

@@ -44,7 +44,7 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
     folder = Path("it's a $folder")
     folder.mkdir()
     Path("venv.sh").write_text("export FROM_VENV=yes")
-    Path(".deepspeed_env").write_text(f"GLOO_SOCKET_IFNAME={os.environ['GLOO_SOCKET_IFNAME']}")
+    Path(".deepspeed_env").write_text("GLOO_SOCKET_IFNAME=lo")
     texts = dict.fromkeys(("NCCL_TEXT", "PYTHONTEXT"), "a 'b' \"c\" $HOME; *\n")
     name = script("""
         import torch, torch.distributed as dist
@@ -71,7 +71,7 @@ def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, 
 
 
 def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(script, launches, sshd, two_nodes):
-    Path(".deepspeed_env").write_text(f"GLOO_SOCKET_IFNAME={os.environ['GLOO_SOCKET_IFNAME']}")
+    Path(".deepspeed_env").write_text("GLOO_SOCKET_IFNAME=lo")
     name = script("""
         import deepspeed, torch
 
@@ -117,7 +117,7 @@ def test_a_job_that_loses_a_node_resumes_from_its_checkpoint(script, launches, s
     [
         ("a rank raises", "rank 1 on node-b, with exit code 1: ValueError: bad shard"),
         ("a node is killed", "the connection to node-b ended"),
-        ("the launcher is killed", ""),
+        ("the launcher is killed", "Starting 2 ranks on 2 nodes"),
     ],
 )
 @pytest.mark.usefixtures("without_torch")
@@ -131,8 +131,8 @@ def test_a_fault_ends_both_nodes(script, launches, sshd, two_nodes, fault, expec
     else:
         launch.process.kill()
     assert launch.wait() != 0
-    assert expected in launch.last_line
     wait_until(lambda: not any(map(is_alive, processes)))
+    assert expected in launch.last_line
 
 
 @pytest.mark.usefixtures("without_torch")
@@ -182,7 +182,7 @@ def mpirun():
     if not shutil.which("ompi_info"):
         pytest.skip("needs Open MPI; run .ci/setup-sshd")
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
-    os.environ.update(OMPI_MCA_oob_tcp_if_include=os.environ["GLOO_SOCKET_IFNAME"])
+    os.environ.update(OMPI_MCA_oob_tcp_if_include="lo")
 
 
 def test_openmpi_starts_the_ranks_and_the_failure_comes_last(script, launches, mpirun):

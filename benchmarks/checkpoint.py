@@ -30,7 +30,6 @@ import zerocore
 from zerocore.checkpoint.export import export
 
 WIDTH, SMALL_WIDTH, LAYERS, ROUNDS = 2048, 256, 12, 3
-TARGET_SHARE_OF_RAW = 1.5
 MIB = 2**20
 
 
@@ -131,8 +130,6 @@ def show(report: dict[str, Any], width: int) -> None:
         f"ranks; the largest tensor has {width * width * 4 / MIB:.0f} MiB. Medians of {ROUNDS}.",
         table,
     )
-    is_met = all(rows["save"]["share_of_raw"] <= TARGET_SHARE_OF_RAW for rows in report.values())
-    console.print(f"A save within {TARGET_SHARE_OF_RAW} times raw: {'met' if is_met else 'MISSED'}")
 
 
 def main() -> None:

@@ -82,7 +82,6 @@ def test_a_buffer_of_the_wrong_length_never_reaches_a_kernel():
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="this is the run that it starts")
 def test_triton_kernels_pass_in_the_interpreter():
-    pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

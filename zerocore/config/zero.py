@@ -26,7 +26,7 @@ from zerocore.config.values import (
 _NVME_ONLY = "It tunes NVMe offload, which is not in use."
 _QUANTIZED = "Quantized communication is not supported. Remove the key."
 _ONE_FORMAT = "There is one checkpoint format, with fp32 weights, for any number of ranks."
-_BY_BLOCK = "Weights are gathered a block at a time."
+_BY_BLOCK = "Weights are unsharded a block at a time."
 
 _Stage = Annotated[Literal[0, 1, 2, 3], Numeric, Expects("0, 1, 2 or 3")]
 _GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
@@ -71,7 +71,7 @@ class ZenFlowConfig(Section):
     select_interval: CountOrAuto = works(
         "auto", 'Time between selections; "auto" is one epoch, or 100 steps without a loader.'
     )
-    auto_ratio: Share = works(0.99, 'Share of matrices that must vote to close an "auto" window.')
+    auto_ratio: Share = works(0.99, 'Share of matrices that must vote to end an "auto" interval.')
     full_warm_up_rounds: Count = works(0, "First steps that are plain synchronous Adam.")
     overlap_step: Flag = works(False, "Run the host update beside training.")
     offload: Flag = works(False, "Keep the selected columns' moments on the host between uses.")
@@ -82,23 +82,23 @@ class ZenFlowConfig(Section):
 class ZeroConfig(Section):
     stage: _Stage = works(0, "Stage 1 shards optimizer state, 2 also gradients, 3 also weights.")
     reduce_bucket_size: PositiveSize = works(500_000_000, "Most elements reduced at once.")
-    allgather_bucket_size: PositiveSize = works(500_000_000, "Most elements gathered at once.")
+    allgather_bucket_size: PositiveSize = works(500_000_000, "Most elements all-gathered at once.")
     overlap_comm: Flag = works(True, "Reduce gradients while backward goes on.")
     compute_grad_norm: Flag = works(True, "If false, no norm is reported. Needs clipping off.")
     ignore_unused_parameters: Flag = works(
         True, "If false, a parameter without a gradient is an error."
     )
     stage3_prefetch_bucket_size: Size = works(
-        50_000_000, "Most elements gathered ahead of their use.", "prefetch_bucket_size"
+        50_000_000, "Most elements unsharded ahead of their use.", "prefetch_bucket_size"
     )
     stage3_param_persistence_threshold: Size = works(
-        100_000, "Parameters up to this size stay gathered.", "param_persistence_threshold"
+        100_000, "Parameters up to this size stay unsharded.", "param_persistence_threshold"
     )
     stage3_model_persistence_threshold: Size = works(
-        sys.maxsize, "Most elements that stay gathered in all.", "model_persistence_threshold"
+        sys.maxsize, "Most elements that stay unsharded in all.", "model_persistence_threshold"
     )
     stage3_max_live_parameters: Size = works(
-        1_000_000_000, "Prefetching stops at this many gathered elements.", "max_live_parameters"
+        1_000_000_000, "Prefetching stops at this many unsharded elements.", "max_live_parameters"
     )
     stage3_gather_16bit_weights_on_model_save: Flag = works(
         False,
@@ -131,7 +131,7 @@ class ZeroConfig(Section):
     round_robin_gradients: Flag | None = hint("Every bucket is cut evenly across ranks.")
     sub_group_size: Size | None = hint("The optimizer updates shards in place, bucket by bucket.")
     stage3_max_reuse_distance: Size | None = hint(
-        "A block's weights are released after use.", "max_reuse_distance"
+        "A block's weights are resharded after use.", "max_reuse_distance"
     )
     stage3_module_granularity_threshold: Size | None = hint(
         _BY_BLOCK, "module_granularity_threshold"
@@ -144,7 +144,7 @@ class ZeroConfig(Section):
     retain_gpu_grad_partition_until_step: Flag | None = hint("Each gradient shard has one home.")
     reflow: SwitchedByPresence | None = hint("Offload runs its ordinary update.", warns=True)
     leaf_module: Switch | None = hint("Ranks may run different modules without being marked.")
-    memory_efficient_linear: Flag | None = hint("Released weights are not kept for backward.")
+    memory_efficient_linear: Flag | None = hint("Unsharded weights are not kept for backward.")
     override_module_apply: Flag | None = hint("It is a workaround inside DeepSpeed's `zero.Init`.")
     load_from_fp32_weights: Flag | None = hint(_ONE_FORMAT)
     elastic_checkpoint: Flag | None = hint(_ONE_FORMAT)

@@ -9,7 +9,7 @@ _LABELS = {
     "weights": "weights",
     "gradients": "gradients",
     "optimizer": "optimizer state",
-    "buffers": "gathered and communication buffers",
+    "buffers": "all-gather and reduce buffers",
     "activations": "activations",
     "total": "total",
 }

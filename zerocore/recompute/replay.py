@@ -79,13 +79,13 @@ class Replayer:
         for index, kept in enumerate(inputs.values()):
             if kept.is_stale:
                 changed.add(index)
-            kept.settle(kept.is_stale)
+            kept.end_call(kept.is_stale)
         for (owner, name), kept in list(buffers.items()):
             # The kernel that updates running statistics leaves their version as it is.
             tracks = owner.training and getattr(owner, "track_running_stats", False)
             if tracks or kept.is_stale or owner._buffers[name] is not kept.original:
                 changed.add((owner, name))
-                kept.settle(is_changed=True, any_value_will_do=True)
+                kept.end_call(is_changed=True, any_value_will_do=True)
             else:
                 del buffers[owner, name]
         self._changed = changed | (self._changed or set())
@@ -111,7 +111,7 @@ class _Kept:
     """A tensor's value before a call."""
 
     def __init__(self, tensor: torch.Tensor, may_change: bool, on_host: bool = False) -> None:
-        self.original: torch.Tensor | None = tensor  # Until `settle`.
+        self.original: torch.Tensor | None = tensor  # Until `end_call`.
         self.device = tensor.device
         self._requires_grad = tensor.requires_grad
         self._version = _version_of(tensor)
@@ -126,7 +126,7 @@ class _Kept:
         """Whether the original has been changed in place."""
         return self.original is not None and _version_of(self.original) != self._version
 
-    def settle(self, is_changed: bool, any_value_will_do: bool = False) -> None:
+    def end_call(self, is_changed: bool, any_value_will_do: bool = False) -> None:
         """Let go of the original, and of the backup unless the call has made it necessary."""
         if is_changed and self._backup is not None:
             self._value, self._version = self._backup, _version_of(self._backup)

@@ -25,4 +25,4 @@ lint: $(INSTALLED)
 
 # Needs no network and no install, only the dependencies.
 gpu-check:
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu_check/run.py $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check.run $(ARGS)

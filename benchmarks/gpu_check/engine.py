@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
+from benchmarks.gpu_check.cases import run_cases
 from benchmarks.gpu_check.findings import PASSED, Finding, Job
 from tests import parity as plain
 from tests.zenflow import running as zenflow
@@ -20,8 +22,8 @@ POISONS = {3: math.inf, 4: math.nan}  # By step.
 
 
 def collectives(job: Job) -> Iterator[Finding]:
-    """The engine's calls to the backend. With one rank it makes none, so they are tried here."""
-    device, rank, size = get_accelerator().device(), dist.get_rank(), job.ranks
+    """The backend by itself, so that its faults can be told from the engine's."""
+    device, rank, size = get_accelerator().device(), dist.get_rank(), dist.get_world_size()
     for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
         expected = (torch.arange(16 * size, device=device) % 29).to(dtype)
         whole, own = torch.zeros_like(expected), slice(16 * rank, 16 * (rank + 1))
@@ -33,12 +35,12 @@ def collectives(job: Job) -> Iterator[Finding]:
             group.as_bytes(whole), group.as_bytes(whole[own]), async_op=True
         ).wait()
         assert_close((part, summed, whole), (expected[own], expected, expected), **zenflow.EXACT)
-    yield Finding("collectives", PASSED, f"{dist.get_backend()} on {size} rank(s)")
+    yield Finding(PASSED, f"{dist.get_backend()} on {size} rank(s)")
 
 
-def parity(job: Job) -> Iterator[Finding]:
-    device, width = get_accelerator().device(), 32 if job.is_small else 4096
-    ballast = torch.ones(width, width, device=device)
+def parity(job: Job, width: int = 4096) -> Iterator[Finding]:
+    device, width = get_accelerator().device(), 32 if job.is_small else width
+    ballast = torch.ones((32, 32) if job.is_small else (4096, 4096), device=device)
 
     def loss_of(model: nn.Module, rank: int, index: int) -> torch.Tensor:
         inputs = plain.batch(rank, index)
@@ -54,51 +56,75 @@ def parity(job: Job) -> Iterator[Finding]:
         layers = (nn.Sequential(nn.Linear(*each, device=device), nn.Tanh()) for each in sizes)
         return nn.Sequential(*layers)
 
-    variants = [(small, plain.sgd, 2), (small, plain.adamw, 1), (wide, _gentle_adamw, 2)]
-    cases = _some(job, itertools.product(plain.PLACEMENTS, variants), every=4)
-    for (stage, zero), (model, optimizer, gas) in cases:
-        print(f"parity: stage {stage} {zero}, {model.__name__}, {optimizer.__name__}", flush=True)
-        config = plain.config_for(stage, gas, zero)
-        plain.check_parity(model, config, loss_of, optimizer, init=stage == 3 and gas == 1)
-    yield Finding("parity with PyTorch", PASSED, f"{len(cases)} runs, over stages and offload")
+    # The last is `same_host_transport`: rounds go through pipes on one host, and gloo on several.
+    variants = [
+        (small, plain.sgd, 2, True),
+        (small, plain.adamw, 1, False),
+        (wide, _gentle_adamw, 2, True),
+    ]
+    chosen = itertools.product(plain.PLACEMENTS, variants)
+    if job.is_small:  # Stage 3 comes fourth, and gets the variant that is built under `zero.Init`.
+        chosen = zip(plain.PLACEMENTS, itertools.cycle(variants[1:] + variants[:1]))
+    cases = {}
+    for (stage, zero), (model, optimizer, gas, same_host) in chosen:
+        config = plain.config_for(stage, gas, zero, same_host_transport=same_host)
+        cases[_name(config, model.__name__, optimizer.__name__)] = partial(
+            plain.check_parity, model, config, loss_of, optimizer, init=stage == 3 and gas == 1
+        )
+    run_cases(cases)
+    yield Finding(PASSED, f"{len(cases)} runs, over stages and offload")
 
 
 def overflow_matrix(job: Job) -> Iterator[Finding]:
     """Good steps, and an Inf and a NaN on the last rank alone."""
     placements = [plain.config_for(stage, zero=zero) for stage, zero in plain.PLACEMENTS]
     placements += [zenflow.zenflow_config(*placement) for placement in zenflow.PLACEMENTS]
-    cases = _some(job, itertools.product(placements, zenflow.PRECISIONS, (0, 1)), every=13)
-    for placement, precision, clipping in cases:
+    matrix = itertools.product(placements, zenflow.PRECISIONS, (0, 1))
+    cases = {}
+    for placement, precision, clipping in _some(job, matrix, every=13):
         config = placement | zenflow.PRECISIONS[precision] | {"gradient_clipping": clipping}
-        print(f"overflow: {config}", flush=True)
-        with get_accelerator().device():
-            _train_through_overflows(config, applies_them=precision == "bf16-opt-out")
+        cases[_name(config, precision, f"clipping {clipping}")] = partial(
+            _train_through_overflows, config, applies_them=precision == "bf16-opt-out"
+        )
+    with get_accelerator().device():
+        run_cases(cases)
     detail = f"{len(cases)} runs, over stages, offload, ZenFlow, precisions and clipping"
-    yield Finding("overflow matrix", PASSED, detail)
+    yield Finding(PASSED, detail)
 
 
 def checkpoint(job: Job) -> Iterator[Finding]:
     configs = [plain.config_for(stage, zero=zero) for stage, zero in plain.PLACEMENTS]
-    cases = _some(job, [*configs, zenflow.zenflow_config()], every=9)
-    for index, config in enumerate(cases):
-        folder = Path(job.folder, f"checkpoint{index}")
-        model, config = plain.seeded(plain.Net), config | zenflow.PRECISIONS["bf16"]
-        with plain.engine_for(model, config, plain.adamw) as engine:
-            plain.train_engine(engine, plain.plain_loss, steps=4)
-            saving = engine.save_checkpoint(folder, async_save=True)
-            expected = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
-            saving.wait()
-            engine.load_checkpoint(folder)
-            resumed = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
-            assert_close(resumed, expected, **zenflow.EXACT)
-    yield Finding("background save and resume", PASSED, f"{len(cases)} runs")
+    cases = {
+        _name(config): partial(_save_and_resume, config, Path(job.folder, f"checkpoint{index}"))
+        for index, config in enumerate(_some(job, [*configs, zenflow.zenflow_config()], every=9))
+    }
+    run_cases(cases)
+    yield Finding(PASSED, f"{len(cases)} runs, each with a background save")
 
 
-def _some(job: Job, cases, every: int) -> list:
+def _some(job: Job, cases: Iterable, every: int) -> list:
     return list(cases)[:: every if job.is_small else 1]
 
 
-def _gentle_adamw(parameters) -> torch.optim.Optimizer:
+def _name(config: dict, *others: str) -> str:
+    zero = config["zero_optimization"]
+    features = [key for key in ("offload_optimizer", "offload_param", "zenflow") if key in zero]
+    return ", ".join([f"stage {zero['stage']}", *features, *others])
+
+
+def _save_and_resume(config: dict, folder: Path) -> None:
+    model, config = plain.seeded(plain.Net), config | zenflow.PRECISIONS["bf16"]
+    with plain.engine_for(model, config, plain.adamw) as engine:
+        plain.train_engine(engine, plain.plain_loss, steps=4)
+        saving = engine.save_checkpoint(folder, async_save=True)
+        expected = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
+        saving.wait()
+        engine.load_checkpoint(folder)
+        resumed = plain.train_engine(engine, plain.plain_loss, steps=3, first_step=4)
+        assert_close(resumed, expected, **zenflow.EXACT)
+
+
+def _gentle_adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, lr=1e-4, eps=1e-3)
 
 

@@ -2,24 +2,20 @@
 
 from typing import NamedTuple
 
-PASSED, FAILED, SKIPPED = "passed", "FAILED", "skipped"
-MET, MISSED, NOT_JUDGED = "met", "MISSED", "not judged"
+PASSED, MEASURED, FAILED = "passed", "measured", "FAILED"
+SKIPPED, UNFINISHED = "skipped", "unfinished"
 
 
 class Finding(NamedTuple):
     """A row of the report. A check that finds something wrong raises instead."""
 
-    name: str
     result: str
     detail: str
+    part: str = ""  # Tells the rows of one check apart.
     output: str = ""
 
 
 class Job(NamedTuple):
     folder: str  # Temporary, and shared by the ranks.
-    ranks: int
+    gpus: int  # In a rehearsal, how many the CPU stands in for.
     is_small: bool
-
-    def target(self, name: str, is_met: bool, figures: str) -> Finding:
-        """At a rehearsal's sizes the figures mean nothing."""
-        return Finding(name, NOT_JUDGED if self.is_small else MET if is_met else MISSED, figures)

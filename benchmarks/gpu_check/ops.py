@@ -25,7 +25,7 @@ def kernels(job: Job) -> Iterator[Finding]:
         assert_close(*(_step(ops, *variant, offset) for ops in implementations))
     for dtype in tables.DTYPES:
         assert_close(*(_move_columns(ops, dtype) for ops in implementations))
-    yield Finding("kernels", PASSED, f"{choice.implementation}, every dtype, aligned and not")
+    yield Finding(PASSED, f"{choice.implementation}, every dtype, aligned and not")
 
 
 def huge_tensor(job: Job) -> Iterator[Finding]:
@@ -43,19 +43,19 @@ def huge_tensor(job: Job) -> Iterator[Finding]:
     ops.scale([gradient], 0.5)
     plain.scale([row.grad], 0.5)
     assert_repeats(gradient, row.grad)
-    yield Finding("norm and scale of one huge tensor", PASSED, size)
+    yield Finding(PASSED, size, "norm and scale")
 
     state = (row.master, row.exp_avg, row.exp_avg_sq, row.weight)
     needed = rows * sum(tensor.nbytes for tensor in state)
     if 1.1 * needed > accelerator.available_memory():
-        yield Finding("Adam on one huge tensor", SKIPPED, f"needs {needed / 2**30:.0f} GiB more")
+        yield Finding(SKIPPED, f"needs {needed / 2**30:.0f} GiB more", "Adam")
         return
     master, *others = (tensor.repeat(rows) for tensor in state)
     ops.adam([AdamSegment(master, gradient, *others, row.step)], ADAMW, 0.25)
     plain.adam([row], ADAMW, 0.25)
     for huge, expected in zip((master, *others), state, strict=True):
         assert_repeats(huge, expected)
-    yield Finding("Adam on one huge tensor", PASSED, size)
+    yield Finding(PASSED, size, "Adam")
 
 
 def _random(length: int, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:

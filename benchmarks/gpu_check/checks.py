@@ -16,7 +16,9 @@ def all_checks(gpus: int) -> list[Check]:
     backend, no_job = Layout(gpus, layouts.through_backend), Layout(1, layouts.no_job)
     gloo = Layout(2, layouts.sharing_over_gloo)
     nccl = Layout(2, layouts.sharing_over_nccl, is_supported=False)
-    shared = counted(partial(engine.parity, width=512))  # Their collectives are slow.
+    # Ranks that share a GPU take turns on it, and with NCCL each spins until its turn ends.
+    shared = counted(partial(engine.parity, width=512))
+    brief = counted(partial(engine.parity, width=512, is_brief=True))
     figure = partial(Check, is_figure=True, seconds=120)
     simulations = [
         figure(
@@ -40,7 +42,7 @@ def all_checks(gpus: int) -> list[Check]:
         Check("checkpoint", "checkpoint", backend, counted(engine.checkpoint)),
         Check("shared-gloo", "parity, two ranks on one device, gloo", gloo, shared),
         Check("trainer", "Trainer saves and resumes", no_job, trainer.save_and_resume),
-        Check("shared-nccl", "parity, two ranks on one device, NCCL", nccl, shared, seconds=60),
+        Check("shared-nccl", "parity, two ranks on one device, NCCL", nccl, brief, seconds=60),
         *simulations,
         figure("planner", "planner", everyone, figures.planner),
         figure("kernel-speed", "kernel speed", alone, figures.kernel_speed),

@@ -38,7 +38,8 @@ def collectives(job: Job) -> Iterator[Finding]:
     yield Finding(PASSED, f"{dist.get_backend()} on {size} rank(s)")
 
 
-def parity(job: Job, width: int = 4096) -> Iterator[Finding]:
+def parity(job: Job, width: int = 4096, is_brief: bool = False) -> Iterator[Finding]:
+    """Every stage and offload, with each variant or, if brief, with one."""
     device, width = get_accelerator().device(), 32 if job.is_small else width
     ballast = torch.ones((32, 32) if job.is_small else (4096, 4096), device=device)
 
@@ -63,7 +64,7 @@ def parity(job: Job, width: int = 4096) -> Iterator[Finding]:
         (wide, _gentle_adamw, 2, True),
     ]
     chosen = itertools.product(plain.PLACEMENTS, variants)
-    if job.is_small:  # Stage 3 comes fourth, and gets the variant that is built under `zero.Init`.
+    if is_brief or job.is_small:  # Stage 3 comes fourth, and gets the variant with `zero.Init`.
         chosen = zip(plain.PLACEMENTS, itertools.cycle(variants[1:] + variants[:1]))
     cases = {}
     for (stage, zero), (model, optimizer, gas, same_host) in chosen:

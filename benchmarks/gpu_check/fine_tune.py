@@ -49,8 +49,9 @@ def fine_tune(folder: Path, checkpoint: Path | None = None) -> list[float]:
     # The backward of the fused attention kernels does not give the same bits twice.
     model = transformers.AutoModelForCausalLM.from_config(shape, attn_implementation="eager")
     assert model.lm_head.weight.numel() == 0, "The model was not built under zero.Init."
-    rows = torch.randint(VOCABULARY, (256, 16), generator=torch.Generator().manual_seed(0))
-    data = [{"input_ids": row, "labels": row} for row in rows.sort().values.tolist()]
+    # With few of the tokens in use, the loss falls by far more than dropout moves it.
+    rows = torch.randint(8, (256, 16), generator=torch.Generator().manual_seed(0))
+    data = [{"input_ids": row, "labels": row} for row in rows.tolist()]
 
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

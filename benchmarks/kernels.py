@@ -27,8 +27,6 @@ HOST = torch.device("cpu")
 HOST_ELEMENTS, GPU_ELEMENTS, SMALL_ELEMENTS = 50_000_000, 250_000_000, 500_000
 MAX_NORM = 1.0
 ADAMW = AdamSettings(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.01, decoupled=True)
-TARGET_SPEED_UP = 1.3
-TARGET_SHARE_OF_COPY = 0.9  # Of the norm's bandwidth, on a GPU.
 
 
 class Contender:
@@ -139,18 +137,13 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
 
 
 def show(result: dict[str, Any]) -> None:
-    def against(value: float, target: float) -> str:
-        return f"{value:.2f}x (target {target}x: {'met' if value >= target else 'MISSED'})"
-
     table = Table("", "measured", "zerocore's ratio")
     for name, milliseconds in result["step_ms"].items():
         ratio = result["speed_up"].get(name)
-        verdict = ratio and against(ratio, TARGET_SPEED_UP)
-        table.add_row(f"{name} step", f"{milliseconds:.2f} ms", verdict)
+        table.add_row(f"{name} step", f"{milliseconds:.2f} ms", ratio and f"{ratio:.2f}x")
     share = result["norm_gb_per_s"] / result["copy_gb_per_s"]
     table.add_row("zerocore norm", f"{result['norm_gb_per_s']:.1f} GB/s")
-    ratio = f"{share:.2f}x" if result["threads"] else against(share, TARGET_SHARE_OF_COPY)
-    table.add_row("Torch copy", f"{result['copy_gb_per_s']:.1f} GB/s", ratio)
+    table.add_row("Torch copy", f"{result['copy_gb_per_s']:.1f} GB/s", f"{share:.2f}x")
     threads = f", {result['threads']} thread(s)" if result["threads"] else ""
     print(
         f"{result['device']}{threads}, {result['elements']:,} elements, {result['implementation']}"

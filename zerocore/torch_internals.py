@@ -1,5 +1,6 @@
-"""Every private name of torch's that zerocore imports, so that a new torch breaks one file."""
+"""The private names of torch's that zerocore relies on, so that a new torch breaks one file."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,8 @@ has_storage = torch._C._has_storage
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 weight_norm = torch._weight_norm
 is_profiling = torch._C._autograd._profiler_enabled
+#: A module's dicts of children and of parameters.
+own_members = operator.attrgetter("_modules", "_parameters")
 
 #: The backward that is running on this thread, or -1.
 current_graph_task = torch._C._current_graph_task_id
@@ -69,6 +72,27 @@ def move_to_private_copy(storage: torch.UntypedStorage) -> None:
     """Point a storage, and so all its tensors, at a copy of its bytes. torch 2.11 cannot."""
     if hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(storage.clone())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> set[Any]:
+    """Those that run before or after this optimizer's `step`."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return {*before.values(), *after.values()}
+
+
+def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Take them from a shallow copy, and leave the original's."""
+    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """torch's schedulers warn unless they see this, and the fused op never sets it."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def scoped_library(namespace: str, kind: str) -> Any:

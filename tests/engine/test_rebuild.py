@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import zerocore
 from tests.checkpoint.runs import assert_same, state_of
@@ -31,8 +33,10 @@ from tests.parity import (
     train_engine,
 )
 from tests.ranks import logged
+from zerocore.checkpoint.export import get_fp32_state_dict_from_zero_checkpoint
 from zerocore.errors import RankMismatchError, UsageError
 from zerocore.zero.model import ShardedModel
+from zerocore.zero.store import Store
 
 BF16 = {"bf16": {"enabled": True}}
 ZENFLOW = OFFLOADS[1][1] | {
@@ -103,9 +107,21 @@ def regroup(model, optimizer):
     optimizer.add_param_group({"params": [groups[0]["params"].pop(0)], "lr": 0.002})
 
 
+def drop_group(model, optimizer):
+    own = getattr(optimizer, "optimizer", optimizer)
+    if len(own.param_groups) > 1:
+        for parameter in own.param_groups[-1]["params"]:
+            parameter.requires_grad_(False)
+        own.param_groups = own.param_groups[:-1]
+
+
+def swap_blocks(model, optimizer):
+    model.blocks[0], model.blocks[-1] = model.blocks[-1], model.blocks[0]
+
+
 CHANGES = [
     *(unfreeze, freeze, add_group, add_block, add_frozen_block),
-    *(remove_block, toggle_adapter, regroup),
+    *(remove_block, toggle_adapter, regroup, swap_blocks),
 ]
 
 
@@ -162,11 +178,11 @@ def check_script(config, changes, make_optimizer, steps, calls_engine=True, engi
 
 @pytest.mark.parametrize(("stage", "zero"), PLACEMENTS)
 def test_each_change_between_steps(ranks, stage, zero):
-    functions = [*CHANGES, toggle_adapter, freeze]
+    functions = [*CHANGES, drop_group, toggle_adapter, freeze]
     changes = {(1 + index, "forward"): function for index, function in enumerate(functions)}
     config = config_for(stage, 1, zero, same_host_transport=False)
-    ranks(3).run(check_script, config, changes, adamw, steps=12)
-    ranks(2).run(check_script, config | {"same_host_transport": True}, changes, sgd, steps=12)
+    ranks(3).run(check_script, config, changes, adamw, steps=14)
+    ranks(2).run(check_script, config | {"same_host_transport": True}, changes, sgd, steps=14)
 
 
 @pytest.mark.parametrize("number", range(30))
@@ -285,12 +301,151 @@ def test_a_new_expert_may_be_shared_by_a_new_group(ranks, same_host):
             engine.optimizer.add_param_group({"params": model.blocks[-1].parameters()})
             for _ in range(2):
                 train_engine(engine, plain_loss, 1)
-                model.stem.bias = nn.Parameter(torch.zeros(8), requires_grad=False)
+                regroup(model, engine.optimizer)
             weights = full_weights(model)
             return weights["blocks.3.0.up.weight"].tolist(), weights["head.weight"].tolist()
 
     experts, heads = zip(*ranks(3).run(check), strict=True)
     assert experts[0] != experts[1] == experts[2] and heads[0] == heads[1] == heads[2]
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_parameters_that_have_moved_are_saved_under_their_new_names(ranks, stage, tmp_path):
+    def move(model):
+        swap_blocks(model, None)
+        model.blocks.insert(1, nn.Identity())
+        return model
+
+    def check():
+        config = config_for(stage, zero={"stage3_gather_16bit_weights_on_model_save": True})
+        with engine_for(seeded(Net), config) as engine:
+            move(engine.module)
+            engine.save_16bit_model(tmp_path)
+            engine.save_checkpoint(tmp_path)
+
+    ranks(2).run(check)
+    expected = move(seeded(Net)).state_dict()
+    assert_same(torch.load(tmp_path / "pytorch_model.bin"), expected)
+    assert_same(dict(get_fp32_state_dict_from_zero_checkpoint(tmp_path)), dict(expected))
+
+
+@pytest.mark.parametrize("kind", ["WarmupLR", "WarmupCosineLR"])
+def test_an_added_group_resumes_on_its_own_schedule(ranks, kind, tmp_path):
+    params = {"warmup_num_steps": 10, "warmup_type": "linear"}
+    params |= {"total_num_steps": 20} if "Cosine" in kind else {}
+    config = config_for(2, scheduler={"type": kind, "params": params})
+
+    def rates(resumes):
+        with engine_for(seeded(partly_frozen), config, without_stem(adamw)) as engine:
+            add_group(engine.module, engine.optimizer)
+            if resumes:
+                engine.load_checkpoint(tmp_path)
+            else:
+                train_engine(engine, plain_loss, 3)
+                engine.save_checkpoint(tmp_path)
+            train_engine(engine, plain_loss, 2)
+            return engine.get_lr()
+
+    assert ranks(1).run(rates, False) == ranks(1).run(rates, True)
+
+
+def test_a_frozen_parameter_resumes_with_its_master_under_an_optimizer_without_state(
+    ranks, tmp_path
+):
+    def check():
+        masters = []
+        for resumes in (False, True):
+            model = seeded(Net)
+            model.head.requires_grad_(not resumes)
+            with engine_for(model, config_for(2, **BF16), torch.optim.SGD) as engine:
+                if resumes:
+                    engine.load_checkpoint(tmp_path)
+                else:
+                    train_engine(engine, plain_loss, 2)
+                    engine.save_checkpoint(tmp_path)
+                masters.append(full_weights(model))
+        assert_same(*masters)
+
+    ranks(2).run(check)
+
+
+class Averaging(Net):
+    """Assigns a new frozen parameter in forward, as some codebooks do, and not on every rank."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        output = super().forward(x)
+        if dist.get_rank():
+            self.mean = nn.Parameter(output.detach().mean(0), requires_grad=False)
+        return output
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_parameters_and_other_engines_that_come_late_are_left_alone(ranks, stage, tmp_path):
+    def check():
+        config = config_for(stage, zero={"stage3_param_persistence_threshold": 3}, **BF16)
+        with engine_for(seeded(Averaging), config) as engine:
+            train_engine(engine, plain_loss, 2)
+            assert engine.module.mean.any() == bool(dist.get_rank())
+
+        model = seeded(partly_frozen)
+        with engine_for(model, config) as engine, engine_for(Net(), config) as other:
+            model.average, model.other = seeded(Block).requires_grad_(False), other
+            unfreeze(model, None)
+            for each in (engine, other):
+                train_engine(each, plain_loss, 1)
+            assert_same(model.average.up.weight, seeded(Block).up.weight)
+            del model.other
+            engine.save_checkpoint(tmp_path)
+
+        model = seeded(Net)
+        model.average = Block().requires_grad_(False)  # This time it is the engine's.
+        with engine_for(model, config) as engine:
+            engine.load_checkpoint(tmp_path)
+            expected = seeded(Block).up.weight.bfloat16().float()
+            assert_same(full_weights(model)["average.up.weight"], expected)
+
+    ranks(2).run(check)
+
+
+def test_zero_grad_clears_parameters_outside_the_optimizer_too(ranks):
+    def check():
+        with engine_for(seeded(Net), config_for(2), without_stem(sgd)) as engine:
+            train_engine(engine, plain_loss, 1)
+            assert engine.module.stem.weight.grad is not None
+            engine.zero_grad()
+            assert engine.module.stem.weight.grad is None
+
+    ranks(1).run(check)
+
+
+@pytest.mark.parametrize(("stage", "bf16"), [(2, False), (3, True)])
+def test_a_rebuild_frees_the_old_buffers_as_it_goes(ranks, stage, bf16):
+    def check():
+        model, live, peaks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), [], []
+        allocate = Store._allocate
+
+        def counted(store, name):
+            tensor = allocate(store, name)
+            live.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+            peaks.append(sum(size for storage, size in live if not storage.expired()))
+            return tensor
+
+        config = config_for(stage, bf16={"enabled": bf16}, same_host_transport=False)
+        with mock.patch.object(Store, "_allocate", counted), engine_for(model, config, adamw) as e:
+            x = batch(0, 0).to(model[0].weight.dtype)
+            for step in range(2):
+                e.backward(e(x).sum())
+                e.step()
+                if step == 0:
+                    steady, group = peaks[-1], e.optimizer.param_groups[0]
+                    group["params"] = [layer.weight for layer in model]  # Without the biases.
+        assert max(peaks) < 1.1 * steady and peaks[-1] <= steady
+
+    ranks(2).run(check)
 
 
 def test_a_new_block_is_checkpointed_too(ranks):
@@ -317,7 +472,8 @@ def test_only_a_change_of_parameters_costs_a_rebuild(ranks, stage):
             model.head.requires_grad_(False)
             train_engine(engine, plain_loss, 1)
             model.head.requires_grad_(True)
-            model.blocks[0] = nn.Sequential(model.blocks[0], nn.Identity())
+            model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+            model.blocks.append(nn.Identity())
             swapped = {"module.head.bias": torch.zeros(3, requires_grad=True)}
             torch.func.functional_call(engine, swapped, batch(0, 0))
             train_engine(engine, plain_loss, 1)
@@ -338,7 +494,7 @@ def test_a_change_on_some_ranks_is_named_on_all(ranks, stage):
         for change, message in [
             (add_block, r"rank 1 in a rebuild \(blocks.1.norm.weight was added\)"),
             (unfreeze, r"blocks.1.norm.weight was unfrozen"),
-            (regroup, "add_param_group"),
+            (regroup, "parameter groups were changed"),
         ]:
             with engine_for(partly_frozen(), config_for(stage)) as engine:
                 if engine.global_rank == 1:

@@ -46,8 +46,8 @@ def takes(monkeypatch):
     return set_times
 
 
-@pytest.mark.parametrize(("peer", "verdict"), [(12, "3.00x (target 1.3x: met)"), (5, "MISSED")])
-def test_the_figures_are_medians_after_a_warm_up(run, takes, monkeypatch, capsys, peer, verdict):
+@pytest.mark.parametrize(("peer", "ratio"), [(12, "3.00x"), (5, "1.25x")])
+def test_the_figures_are_medians_after_a_warm_up(run, takes, monkeypatch, capsys, peer, ratio):
     takes(kernels.Zerocore, "step", 500, 3, 20, 4)
     takes(kernels.Torch, "step", peer)
     takes(torch.Tensor, "copy_", 2)
@@ -66,7 +66,7 @@ def test_the_figures_are_medians_after_a_warm_up(run, takes, monkeypatch, capsys
     assert (on_host["norm_gb_per_s"], on_host["copy_gb_per_s"]) == pytest.approx((4, 2))
     rows = capsys.readouterr().out.splitlines()
     assert "4.00 ms" in [row for row in rows if "zerocore step" in row][-1]
-    assert verdict in [row for row in rows if "Torch step" in row][-1]
+    assert ratio in [row for row in rows if "Torch step" in row][-1]
 
 
 def test_a_contender_that_does_less_work_is_refused(run, monkeypatch):

@@ -160,7 +160,7 @@ class Checkpointer:
                 "`initialize` took over its parameters. Call it before, or on the newer engine."
             )
         self._model.check_on_device(f"{call}()")
-        self._model.follow_changes()
+        self._model.follow_changes(for_checkpoint=True)
         return self._run.mesh.control(call, CheckpointError)
 
     def _begin(self, call: str) -> Control:

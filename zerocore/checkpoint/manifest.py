@@ -74,6 +74,14 @@ class Record(BaseModel):
         """What tells it from all other records."""
         return self.kind, self.name, self.part, self.owners
 
+    @property
+    def has_state(self) -> bool:
+        """Whether it has more than the model's value: optimizer state, or wider master weights."""
+        is_wider = (
+            self.dtype in ("float16", "bfloat16") and self.arrays["value"].dtype != self.dtype
+        )
+        return len(self.arrays) > 1 or is_wider
+
 
 class DataFile(BaseModel):
     """A safetensors file. Its header and its chunks, each with a checksum, make up all of it."""

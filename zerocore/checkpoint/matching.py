@@ -50,7 +50,7 @@ class Matching:
         return next((self._by_name[kind, n] for n in names if (kind, n) in self._by_name), None)
 
     def find_parameter(self, info: ParamInfo) -> Record | None:
-        """Zerocore 0.1.0 saved a frozen parameter that came after `initialize` as a buffer."""
+        """A frozen parameter that came after `initialize` was saved as a buffer."""
         names = info.name, *info.aliases
         return self.find("parameter", *names) or self.find("buffer", *names)
 
@@ -59,7 +59,7 @@ class Matching:
         listed = {id(p) for group in self._model.param_groups for p in group["params"]}
         frozen = (i for i in self._model.infos if not i.is_trained and id(i.parameter) in listed)
         records = {id(info.parameter): self.find_parameter(info) for info in frozen}
-        return {key for key, record in records.items() if record and len(record.arrays) > 1}
+        return {key for key, record in records.items() if record and record.has_state}
 
     def match_model(self, strict: bool) -> None:
         """Fill `parameters` and `buffers`, or raise if the checkpoint is of another model."""
@@ -77,7 +77,7 @@ class Matching:
                 self._check_shape(record, info.shape)
                 self.parameters[info] = record
         for name, value in module_state(self._model).items():
-            if (record := self.find("buffer", name)) is None:
+            if (record := self.find("buffer", name) or self.find("parameter", name)) is None:
                 missing.append(name)
             else:
                 self._check_shape(record, value.shape if torch.is_tensor(value) else None)

@@ -220,7 +220,7 @@ class Restoration:
 
     def _had_state(self, fragment: Fragment) -> bool:
         record = self._found.parameters.get(fragment.info)
-        return bool(self._optimizer and record and len(record.arrays) > 1)
+        return bool(self._optimizer and record and record.has_state)
 
     def _held_gradient(self, fragment: Fragment) -> Record | None:
         record = self._found.parameters.get(fragment.info)

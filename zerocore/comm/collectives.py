@@ -159,8 +159,11 @@ class Collectives:
         """A block that follows writes on these ranks, and whose all-gathers see all of them."""
         yield
 
-    def close(self) -> None:
-        """Forget the registered shards, and give back the memory that was kept for reuse."""
+    def unregister_shards(self) -> None:
+        """Undo `register_shards`."""
+
+    def trim(self) -> None:
+        """Give back the memory that `empty` keeps for reuse."""
 
     def _select(self, ranks: Ranks) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(self.order.rank)

@@ -22,10 +22,11 @@ from zerocore.parallel.mesh import Mesh
 from zerocore.phases import Phase, phase
 from zerocore.recompute.blocks import Recomputation
 from zerocore.step.loss_scale import autocast_dtype
-from zerocore.torch_internals import tree_map_only
+from zerocore.torch_internals import is_compiled, tree_map_only
 from zerocore.train_state import TrainState
 from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
+from zerocore.zero.store import OffloadStateTypeEnum
 
 
 class Engine(DeepSpeedApi):
@@ -45,7 +46,7 @@ class Engine(DeepSpeedApi):
         self.recomputation = Recomputation(self.module, run.config)
         self._sharded = run.model
         self._checkpointer = Checkpointer(run)
-        self._step_applied = False
+        self._step_applied = self._has_followed = False
         run.model.on_rebuild.append(self.recomputation.apply)
         run.model.on_close.callback(self.recomputation.remove)
         self._reporter = Reporter(run)
@@ -62,10 +63,11 @@ class Engine(DeepSpeedApi):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the model, in the config's precision."""
         self._check_alive()
-        if "lp_params" in self._sharded.offloaded:
+        if OffloadStateTypeEnum.lp_params in self._sharded.offloaded:
             self._sharded.check_on_device("forward()")
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._sharded.follow_changes_if_idle()
+            self._has_followed = True
         fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
@@ -99,7 +101,9 @@ class Engine(DeepSpeedApi):
             found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise UsageError(f"backward needs a scalar loss, but got {found}. Pass `loss.mean()`.")
         self._check_trains("backward")
-        self._sharded.follow_changes_if_idle()
+        if not self._has_followed:  # The script has called the model itself.
+            self._sharded.follow_changes_if_idle()
+        self._has_followed = False
         run = self.train_state
         steps = run.accumulation.steps if scale_wrt_gas else 1
         with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
@@ -133,7 +137,10 @@ class Engine(DeepSpeedApi):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, except in the middle of a window, which is the engine's to finish."""
-        self._sharded.reducer.zero_grad()
+        if self._sharded.reducer.zero_grad():
+            for info in self._sharded.infos:
+                if not info.is_trained:
+                    info.parameter.grad = None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -263,7 +270,7 @@ class Engine(DeepSpeedApi):
 
     @property
     def is_compiled(self) -> bool:
-        return self.module._compiled_call_impl is not None
+        return is_compiled(self.module)
 
     def compile(  # type: ignore[override]
         self,

@@ -9,6 +9,7 @@ import torch
 from zerocore.errors import ConfigError
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
 from zerocore.optim.engine_optimizer import forbid_direct_step
+from zerocore.torch_internals import step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment
 from zerocore.zero.store import Tier, state_name
@@ -57,15 +58,11 @@ class FusedAdam(torch.optim.Adam):
 
 def is_fusable(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the fused op does exactly what this optimizer's `step` would."""
-    hooks = {
-        *optimizer._optimizer_step_pre_hooks.values(),
-        *optimizer._optimizer_step_post_hooks.values(),
-    }
     known = (torch.optim.Adam, torch.optim.AdamW, FusedAdam)
     return (
         isinstance(optimizer, torch.optim.Adam)
         and _step_owner(type(optimizer)) in known
-        and hooks <= {forbid_direct_step}
+        and step_hooks(optimizer) <= {forbid_direct_step}
         and not any(group["amsgrad"] or group["maximize"] for group in optimizer.param_groups)
     )
 

@@ -14,6 +14,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.errors import UnsupportedError
 from zerocore.op_builder import ops_for
 from zerocore.optim.lion import Lion
+from zerocore.torch_internals import drop_step_hooks
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer, follow_edits
 from zerocore.zero.params import Fragment
@@ -132,7 +133,7 @@ def _acts_elementwise(optimizer: optim.Optimizer) -> bool:
         tensor = start[part].clone().view(shape)
         trial = object.__new__(type(optimizer))
         vars(trial).update(vars(optimizer), state=defaultdict(dict))
-        vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+        drop_step_hooks(trial)
         settings = copy.deepcopy({key: group[key] for key in group if key != "params"})
         if settings.get("lr") is not None:  # A warm-up may have set it to 0.
             settings["lr"] = 0.1

@@ -20,6 +20,7 @@ from zerocore.optim.engine_optimizer import (
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 from zerocore.optim.schedules import build_scheduler
+from zerocore.torch_internals import mark_as_stepped
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.plan import BucketPlan, declare_buffers
@@ -100,8 +101,7 @@ class OptimizerFactory:
         source, undo = self.source, model.on_close
         if not self._is_guarded:
             self._is_guarded = True
-            # torch's schedulers warn unless they see this, and the fused op never sets it.
-            source._opt_called = True  # type: ignore[attr-defined]
+            mark_as_stepped(source)
             undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
             undo.enter_context(source.register_load_state_dict_pre_hook(forbid_direct_load))
             undo.enter_context(source.register_state_dict_pre_hook(warn_of_empty_state))

@@ -1,7 +1,7 @@
 """DeepSpeed's five learning-rate schedules, for anything with `param_groups`.
 
-Each is a function of `last_batch_iteration`, which is -1 until the first `step()`. That is all
-the state there is, and it is why the warm-up schedules give their first rate to two updates.
+Each is a function of `last_batch_iteration`, which is -1 until the first `step()`. That is
+why the warm-up schedules give their first rate to two updates.
 """
 
 import abc
@@ -24,6 +24,7 @@ class _Schedule(abc.ABC):
     def __init__(self, optimizer: Any, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
         self._optimizer_lrs: list[float] = []
+        self._first_added = len(optimizer.param_groups)
         self.step(last_batch_iteration)
 
     @abc.abstractmethod
@@ -44,12 +45,19 @@ class _Schedule(abc.ABC):
             else:
                 group["lr"] = lr
 
-    def state_dict(self) -> dict[str, int]:
-        return {"last_batch_iteration": self.last_batch_iteration}
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"last_batch_iteration": self.last_batch_iteration}
+        # A resumed run would otherwise take an added group's scheduled rate for its original one.
+        if added := self._optimizer_lrs[self._first_added :]:
+            state["added_groups"] = [self._first_added, added]
+        return state
 
-    def load_state_dict(self, sd: dict[str, int]) -> None:
-        """Restore the position only: the optimizer's own state holds its rates."""
+    def load_state_dict(self, sd: dict[str, Any]) -> None:
+        """Restore the position only: the optimizer's own state holds its current rates."""
         self.last_batch_iteration = sd["last_batch_iteration"]
+        first, rates = sd.get("added_groups", (0, ()))
+        if rates and first + len(rates) <= len(self.optimizer.param_groups):
+            self._original_lrs()[first : first + len(rates)] = rates
 
     def _original_lrs(self) -> list[float]:
         """The rate that each group came with, also for a group added during training."""

@@ -18,7 +18,7 @@ from zerocore.zero.params import Fragment
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import is_sharded
 from zerocore.zero.stage3.views import ShardedViews, remove_ds_attributes, set_ds_attributes
-from zerocore.zero.store import MASTER, PARAM, PARAM_COPY, Buffer, Store, Tier
+from zerocore.zero.store import PARAM, PARAM_COPY, Buffer, Store, Tier
 from zerocore.zero.views import PersistentViews, checked_value, versions
 
 if TYPE_CHECKING:
@@ -96,12 +96,10 @@ class Bucket:
         self.follow_store()
 
     def prepare_training(self, reduce_dtype: torch.dtype) -> None:
-        """Make master weights of the parameters, and get ready for their gradients."""
+        """Get ready for the parameters' gradients and updates."""
         plan, store = self.plan, self.store
         if PARAM_COPY in store.declared:
             self.param_copy = ParamCopy(store, self.edit_count)
-        if MASTER in store.declared:
-            store[MASTER].copy_(store.shard(PARAM_COPY))
         buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
         self.grad_shard = GradientShard(store)
         self.local_grads = LocalGradients(plan, buffer, self.grad_shard)

@@ -52,10 +52,15 @@ class ModelPlan:
         return list(owners)
 
 
-def plan_model(model: "ShardedModel", control: Control, has_state: Collection[int]) -> ModelPlan:
+def plan_model(
+    model: "ShardedModel",
+    control: Control,
+    has_state: Collection[int] = (),
+    left_alone: Collection[int] = (),
+) -> ModelPlan:
     """Whatever can be refused is refused here, on all ranks, before anything is taken apart."""
     config, factory = model.config, model.optimizer_factory
-    infos = control.run(partial(_describe, model, has_state))
+    infos = control.run(partial(_describe, model, has_state, left_alone))
     check_same_model(control, infos, model.param_groups)
     plans = plan_buckets(infos, config, on_host=model.device.type == "cpu")
     declare = factory.declare_buffers if factory else partial(declare_buffers, config=config)
@@ -73,12 +78,11 @@ def plan_model(model: "ShardedModel", control: Control, has_state: Collection[in
 def fill_buckets(
     planned: ModelPlan, collectives: Collectives, before: Sequence[ParamInfo]
 ) -> list[Bucket]:
-    """Move the parameters. Those of `before` that the plan lacks become ordinary ones again."""
+    """Move the parameters. `before` were in buckets; those that the plan has in none get a copy."""
     read = adoption.reader_in_step_with(collectives.order)
-    staying = {id(info.parameter) for info in planned.infos}
-    for parameter in (info.parameter for info in before):
-        if id(parameter) not in staying and lookup(parameter):
-            adoption.make_ordinary(parameter, read(parameter).clone())
+    bucketed = {id(info.parameter) for plan in planned.buckets for info in plan.infos}
+    for parameter in (info.parameter for info in before if id(info.parameter) not in bucketed):
+        adoption.make_ordinary(parameter, read(parameter).clone())
 
     buckets: list[Bucket] = []
     serial, counts = collectives.order.next_serial(), Counter[Ranks]()
@@ -93,15 +97,17 @@ def fill_buckets(
     return buckets
 
 
-def _describe(model: "ShardedModel", has_state: Collection[int]) -> list[ParamInfo]:
+def _describe(
+    model: "ShardedModel", has_state: Collection[int], left_alone: Collection[int]
+) -> list[ParamInfo]:
     config, groups, has_state = model.config, model.param_groups, set(has_state)
     for parameter in (each for group in groups for each in group["params"]):
         old = lookup_trained(parameter)
-        if old and old.has_state and old.bucket.model and old.bucket.model.param_groups is groups:
+        if old and old.has_state and old.bucket.model and model.shares_optimizer(old.bucket.model):
             has_state.add(id(parameter))
     if model.optimizer_factory is not None:
         model.optimizer_factory.check()
     adoption.move_buffers(model.module, model.device, named_dtype(config.data_types.buffer_dtype))
-    infos = describe_parameters(model.module, groups, model.mesh, config, has_state)
+    infos = describe_parameters(model.module, groups, model.mesh, config, has_state, left_alone)
     adoption.check_adoptable(infos)
     return infos

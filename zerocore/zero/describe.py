@@ -25,8 +25,9 @@ def describe_parameters(
     mesh: Mesh,
     config: Config,
     has_state: Container[int] = (),
+    left_alone: Container[int] = (),
 ) -> list[ParamInfo]:
-    """Each parameter of the model, then any that only the optimizer has.
+    """Each parameter of the model, but for those `left_alone`, then any only the optimizer has.
 
     A frozen parameter counts as trained if its id is in `has_state`, so that it keeps that state.
     Nothing is changed or allocated here, so the model may be on the meta device.
@@ -34,6 +35,8 @@ def describe_parameters(
     parameters: dict[int, nn.Parameter] = {}
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
+        if id(parameter) in left_alone:
+            continue
         if nn.parameter.is_lazy(parameter):
             raise UsageError(f"{name} has no shape yet. Run one forward before `initialize`.")
         parameters[id(parameter)] = parameter

@@ -1,38 +1,52 @@
 """Carrying training state into new buckets, which may be cut differently from the old ones."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer
-from zerocore.zero.params import Fragment
+from zerocore.zero.params import Fragment, ParamInfo
+from zerocore.zero.store import MASTER
 
 
 class Saved(NamedTuple):
     """Views of an old fragment's state. An old buffer is freed when its last one is dropped."""
 
     fragment: Fragment
-    state: FragmentState
+    master: torch.Tensor | None
+    elements: dict[str, torch.Tensor]
+    shared: dict[str, Any]
     grad: torch.Tensor | None
     has_state: bool
 
 
 def save_state(
-    optimizer: ShardOptimizer, same_optimizer: bool, same_engine: bool
+    optimizer: ShardOptimizer, infos: Iterable[ParamInfo], same_optimizer: bool, same_engine: bool
 ) -> dict[int, Saved]:
-    """What the next buckets may keep, by parameter id. The master weights always pass on."""
+    """What buckets for `infos` may keep, by parameter id. The master weights always pass on."""
     if not same_engine:
         optimizer.flush()
-    saved = {}
+    saved, trained = {}, {id(info.parameter): info for info in infos if info.is_trained}
     for fragment in optimizer.model.fragments():
+        old, new = fragment.info, trained.get(id(fragment.info.parameter))
+        if new is None or (new.shape, new.numel) != (old.shape, old.numel):
+            continue
         state = optimizer.snapshot(fragment)
         if not same_engine:
             state = (
                 state.without_zenflow() if same_optimizer else FragmentState(state.master, {}, {})
             )
-        grad = fragment.grad if same_engine and fragment.is_used else None
-        has_state = same_optimizer and fragment.has_state
-        saved[id(fragment.info.parameter)] = Saved(fragment, state, grad, has_state)
+        # A view of the weights themselves would keep a second copy of all of them alive.
+        is_weight = fragment.weight is None and new.dtype == old.dtype
+        saved[id(old.parameter)] = Saved(
+            fragment,
+            None if is_weight else state.master,
+            state.elements,
+            state.shared,
+            fragment.grad if same_engine and fragment.is_used else None,
+            has_state=same_optimizer and fragment.has_state,
+        )
     return saved
 
 
@@ -43,30 +57,31 @@ def restore_state(optimizer: ShardOptimizer, saved: dict[int, Saved]) -> bool:
     """
     has_widened = False
     for fragment in optimizer.model.fragments():
-        info, old = fragment.info, saved.pop(id(fragment.info.parameter), None)
-        if old and (old.fragment.info.shape, old.fragment.info.numel) == (info.shape, info.numel):
+        info = fragment.info
+        fragment.bucket.store.shard(MASTER)  # Made only now, as the old ones are freed.
+        if old := saved.pop(id(info.parameter), None):
             _restore_saved(optimizer, fragment, old)
             has_widened |= old.fragment.info.dtype.itemsize < info.dtype.itemsize
         if state := optimizer.source.state.pop(info.parameter, None):
             _restore_unsharded(optimizer, fragment, state)
-    saved.clear()
     return has_widened
 
 
 def _restore_saved(optimizer: ShardOptimizer, fragment: Fragment, saved: Saved) -> None:
-    old, state = saved.fragment, saved.state
+    old, master = saved.fragment, fragment.master
 
     def recut(own: torch.Tensor) -> torch.Tensor:
         if _is_cut_alike(old, fragment):
             return own
         return fragment.info.flatten(old.all_gather(own))[fragment.elements].clone()
 
-    # Where the new weights are not the old ones, they were edited or came from the first rank.
-    master, weights = recut(state.master).to(fragment.master), fragment.master
-    is_unchanged = master.to(old.info.flat_dtype).to(fragment.info.flat_dtype) == weights
-    master = torch.where(is_unchanged, master, weights)
-    elements = {key: recut(state.elements[key]) for key in sorted(state.elements)}
-    optimizer.restore(fragment, FragmentState(master, elements, state.shared))
+    if saved.master is not None:
+        # Where the new weights are not the old ones, they were edited or came from the first rank.
+        before = recut(saved.master).to(master)
+        is_unchanged = before.to(old.info.flat_dtype).to(fragment.info.flat_dtype) == master
+        master = torch.where(is_unchanged, before, master)
+    elements = {key: recut(saved.elements[key]) for key in sorted(saved.elements)}
+    optimizer.restore(fragment, FragmentState(master, elements, saved.shared))
     fragment.is_restored = saved.has_state
     if saved.grad is not None:
         fragment.bucket.grad_shard.mark_used(fragment.index)

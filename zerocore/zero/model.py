@@ -29,7 +29,7 @@ from zerocore.zero.params import Fragment, ParamInfo
 from zerocore.zero.plan import reduce_dtype
 from zerocore.zero.stage3.hooks import install_hooks
 from zerocore.zero.stage3.scheduler import scheduler
-from zerocore.zero.store import PARAM, Tier
+from zerocore.zero.store import PARAM, OffloadStateTypeEnum, Tier
 
 
 class ShardedModel:
@@ -58,7 +58,7 @@ class ShardedModel:
         self.optimizer_factory = optimizer_factory
         self.optimizer: ShardOptimizer | None = None
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
-        self.offloaded: set[str] = set()  # The kinds of state that `offload_states` has moved.
+        self.offloaded: set[OffloadStateTypeEnum] = set()  # By `offload_states`.
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
@@ -67,7 +67,7 @@ class ShardedModel:
         control = world_control("initialize")
         check_same_config(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
-        self._build(plan_model(self, control, has_state=()), control.call)
+        self._build(plan_model(self, control), control.call)
 
     @property
     def param_groups(self) -> ParamGroups:
@@ -77,6 +77,11 @@ class ShardedModel:
     def is_summoned(self) -> bool:
         """Whether some parameter is inside `GatheredParameters`."""
         return any(bucket.views.summoned for bucket in self.buckets)
+
+    def shares_optimizer(self, other: "ShardedModel") -> bool:
+        """Whether both were given the same optimizer object."""
+        ours, theirs = self.optimizer_factory, other.optimizer_factory
+        return ours is not None and theirs is not None and ours.source is theirs.source
 
     def fragments(self) -> Iterator[Fragment]:
         """This rank's fragment of every trained parameter."""
@@ -103,7 +108,7 @@ class ShardedModel:
             bucket.adopt_edits()
 
     def all_gather_params(self, call: str) -> None:
-        """All-gather the updated parameters. The ranks must have met in `call` already."""
+        """All-gather the updated parameters. It follows a barrier in the same `call`."""
         self.check_on_device(call)
         copies = [bucket.param_copy for bucket in self.trained_buckets if bucket.param_copy]
         for copy in copies:
@@ -127,9 +132,9 @@ class ShardedModel:
         if self.offloaded:
             raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
 
-    def follow_changes(self, in_step: bool = False) -> None:
+    def follow_changes(self, in_step: bool = False, for_checkpoint: bool = False) -> None:
         """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
-        if change := self.changes.find():
+        if change := self.changes.find(for_checkpoint):
             self.rebuild(change, keep_grads=in_step or self.reducer.has_run)
 
     def follow_changes_if_idle(self) -> None:
@@ -154,7 +159,7 @@ class ShardedModel:
             with self.collectives.writing_shards(control.call):
                 for bucket in self.buckets:
                     bucket.adopt_edits()
-            planned = plan_model(self, control, has_state)
+            planned = plan_model(self, control, has_state, self.changes.left_alone())
             self._warn_of_untrained(planned)
             self._build(planned, control.call, is_rebuild=True, keep_grads=keep_grads)
             self._reduce_everything(control, self.reducer.last_share)
@@ -175,6 +180,7 @@ class ShardedModel:
                 self.adopt_edits()
         self.reducer.clear()
         self._close_buckets()
+        self.collectives.trim()
 
     def _build(
         self, planned: ModelPlan, call: str, is_rebuild: bool = False, keep_grads: bool = False
@@ -182,16 +188,17 @@ class ShardedModel:
         subgroups, callers = planned.subgroups(self.mesh.rank), self.order if is_rebuild else None
         collectives = get_communicators().collectives(self.order, subgroups, self._link, callers)
         saved: dict[int, Saved] = {}
+        before = [info for bucket in self.buckets for info in bucket.plan.infos]
         for owner in dict.fromkeys([self] * is_rebuild + planned.current_owners()):
             if owner.optimizer is not None:
-                same_optimizer = owner.param_groups is self.param_groups
-                saved |= save_state(owner.optimizer, same_optimizer, same_engine=owner is self)
+                likeness = self.shares_optimizer(owner), owner is self
+                saved |= save_state(owner.optimizer, planned.infos, *likeness)
             self._close_buckets() if owner is self else owner.close()
         shared_state = self.optimizer.shared_state() if self.optimizer else {}
 
         for info in () if keep_grads else (i for plan in planned.buckets for i in plan.infos):
             info.parameter.grad = None
-        self.buckets = fill_buckets(planned, collectives, before=self.infos)
+        self.buckets = fill_buckets(planned, collectives, before)
         self.infos, self.collectives = planned.infos, collectives
         self._attach_buckets(call)
         if self.optimizer_factory is not None:
@@ -200,6 +207,7 @@ class ShardedModel:
             has_widened = restore_state(self.optimizer, saved)
             if any(self.order.all_gather_object(call, has_widened).values()):
                 self.all_gather_params(call)
+        collectives.trim()
         return_freed_memory(sum(plan.numel for plan in planned.buckets))
         get_accelerator().cache_freed_memory()
 
@@ -209,10 +217,12 @@ class ShardedModel:
         self.trained_buckets = [bucket for bucket in self.buckets if bucket.plan.is_trained]
         for bucket in self.trained_buckets:
             bucket.prepare_training(reduce_dtype(bucket.plan, self.mesh, self.config))
-        self.changes = ChangeDetector(self.module, self.param_groups, self.infos)
+        self.changes = ChangeDetector(self.module, lambda: self.param_groups, self.infos)
         if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
             is_joining = self.changes.is_joining_optimizer
-            install_hooks(self.module, sharded, self.config, is_joining, self._stage3_hooks)
+            install_hooks(
+                self.module, self.infos, sharded, self.config, is_joining, self._stage3_hooks
+            )
         self.reducer.attach(self.trained_buckets)
         self.register_shards(call)
 
@@ -239,7 +249,7 @@ class ShardedModel:
         for bucket in self.buckets:
             bucket.close()
         self.buckets, self.trained_buckets = [], []
-        self.collectives.close()
+        self.collectives.unregister_shards()
 
     def _check_all_used(self) -> None:
         unused = (fragment.info for fragment in self.fragments() if not fragment.is_used)

@@ -14,6 +14,8 @@ from zerocore.zero.store import GRAD, MASTER, PARAM_COPY
 if TYPE_CHECKING:
     from zerocore.zero.bucket import Bucket
 
+_MOST_BROADCASTS = 2  # For a parameter that spans more shards, one all-reduce is quicker.
+
 # By the parameter's id. An attribute of the parameter would end up in every pickle of it.
 _fragments: weakref.WeakValueDictionary[int, "Fragment"] = weakref.WeakValueDictionary()
 
@@ -119,9 +121,14 @@ class Fragment:
         """Join each rank's tensor for this fragment into one of the parameter's shape."""
         plan, group = self.bucket.plan, self.bucket.group
         span = plan.spans[self.index]
-        full = torch.empty(len(span), dtype=own.dtype, device=group.device)
+        full = torch.zeros(len(span), dtype=own.dtype, device=group.device)
         full[self.elements] = own
-        if plan.sharding.optimizer_shards > 1:  # Fragments are uneven, so each is broadcast.
+        if plan.sharding.optimizer_shards == 1:
+            return self.info.unflatten(full)
+        # Fragments are uneven, which a plain all-gather cannot take.
+        if len(span) > _MOST_BROADCASTS * plan.optimizer_numel:
+            group.all_reduce(full.view(torch.uint8)).wait()  # Each byte is 0 on all ranks but one.
+        else:
             for rank, shard in zip(group.ranks, plan.optimizer_shards, strict=True):
                 group.broadcast(full[overlap(span, shard)[0]], rank)
         return self.info.unflatten(full)

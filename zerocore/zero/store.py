@@ -33,6 +33,16 @@ class Tier(Enum):
     HOST = "host"
 
 
+class OffloadStateTypeEnum(str, Enum):
+    """The kinds of state that `offload_states` moves, under DeepSpeed's names."""
+
+    optim_states = "optim_states"
+    hp_params = "hp_params"  # Master copies. In fp32 there are none besides the weights.
+    lp_params = "lp_params"  # Weights.
+    lp_grads = "lp_grads"
+    contiguous_grad_buffer = "contiguous_grad_buffer"  # Here the same as lp_grads.
+
+
 class Buffer(NamedTuple):
     """The declaration of one buffer."""
 
@@ -53,7 +63,10 @@ def state_name(key: str) -> str:
 
 
 class Store:
-    """One bucket's buffers on this rank. Each is allocated, uninitialized, on first use."""
+    """One bucket's buffers on this rank. Each is allocated on first use.
+
+    MASTER then starts from the weights, and the others are uninitialized.
+    """
 
     def __init__(
         self,
@@ -73,6 +86,8 @@ class Store:
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._tensors:
             self._tensors[name] = self._allocate(name)
+            if name == MASTER:
+                self._tensors[name].copy_(self.shard(PARAM_COPY))
         return self._tensors[name]
 
     def tier(self, name: str) -> Tier:

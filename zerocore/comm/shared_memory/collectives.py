@@ -95,7 +95,7 @@ class SharedMemoryCollectives(GlooCollectives):
     def register_shards(self, call: str, shards: Mapping[Hashable, torch.Tensor]) -> None:
         mine = {name: own_arena().offset_of(shard) for name, shard in shards.items()}
         by_rank = self.order.all_gather_object(call, mine)
-        self._unregister()
+        self.unregister_shards()
         for name, shard in shards.items():
             offsets = {rank: theirs[name] for rank, theirs in by_rank.items() if name in theirs}
             _registered[shard.data_ptr()] = _Registered(shard, offsets)
@@ -109,11 +109,10 @@ class SharedMemoryCollectives(GlooCollectives):
 
     reading_shards = writing_shards
 
-    def close(self) -> None:
-        self._unregister()
+    def trim(self) -> None:
         own_arena().trim()
 
-    def _unregister(self) -> None:
+    def unregister_shards(self) -> None:
         while self._addresses:
             del _registered[self._addresses.pop()]
 

@@ -130,12 +130,13 @@ class Reducer:
                 if part is not None:
                     yield from part.sources if isinstance(part, Unpacked) else [part]
 
-    def zero_grad(self) -> None:
-        """The script's `clear`. Scripts for DeepSpeed call it on each micro-batch, unharmed."""
+    def zero_grad(self) -> bool:
+        """The script's `clear`, if this is the time. DeepSpeed's call it on each micro-batch."""
         if self.has_run and not self.reached_boundary:
             warn_once("zero_grad() has no effect in the middle of an accumulation window.")
-        else:
-            self.clear()
+            return False
+        self.clear()
+        return True
 
     def clear(self) -> None:
         """Forget all gradients."""

@@ -33,6 +33,7 @@ _needs: weakref.WeakKeyDictionary[nn.Module, _Needs] = weakref.WeakKeyDictionary
 
 def install_hooks(
     model: nn.Module,
+    infos: Sequence[ParamInfo],
     buckets: Sequence[Bucket],
     config: Config,
     is_joining_optimizer: Callable[[torch.Tensor], bool],
@@ -54,13 +55,14 @@ def install_hooks(
             if info.dtype.is_floating_point or info.dtype.is_complex:
                 _hook_parameter(info, bucket, is_joining_optimizer, undo)
 
+    ours, own_buckets = {id(info.parameter) for info in infos}, set(buckets)
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
         fragments = filter(None, map(lookup, module.parameters(recurse=False)))
-        own = [each.bucket for each in fragments if each.bucket.plan.sharding.reshards]
+        own = [each.bucket for each in fragments if each.bucket in own_buckets]
         needed = list(dict.fromkeys([*by_unit.get(name, []), *own]))
-        if needed or module is model or any(True for _ in module.parameters()):
+        if needed or module is model or any(id(each) in ours for each in module.parameters()):
             _needs[module] = _Needs(units.get(name), needed, order)
             undo.callback(_needs.pop, module, None)
             undo.enter_context(module.register_forward_pre_hook(_enter, prepend=True))

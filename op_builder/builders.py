@@ -122,7 +122,6 @@ class AccumulateBuilder(OpBuilder):
 class PackBuilder(OpBuilder):
     NAME = OP = "pack"
     BUILD_VAR = "DS_BUILD_PACK"
-    HAS_GPU_KERNEL = False
 
 
 class ColumnsBuilder(OpBuilder):

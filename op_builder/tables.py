@@ -23,6 +23,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The dtypes of the gradient and of the 16-bit copy, if there is one.
 AdamVariant = tuple[torch.dtype, torch.dtype | None]
 ADAM_VARIANTS = [(grad, weight) for grad in DTYPES for weight in (None, *DTYPES[1:])]
+PACK_VARIANTS = [(target, source) for target in DTYPES for source in DTYPES]
 
 
 class Table(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,7 +20,17 @@ from zerocore.op_builder.triton_ops import triton_dtype
 _WARP_SIZE = 32
 _128_BITS = r"\S*\.(?:v4\.\w32|v2\.\w64)"  # The end of a PTX instruction's name.
 # As a launch passes them. All other arguments are floats or dtypes.
-ARGUMENT_TYPES = {"table": "*i64", "count": "i32", "sums": "*fp64", "indices": "*i32"}
+ARGUMENT_TYPES = {
+    "table": "*i64",
+    "count": "i32",
+    "sums": "*fp64",
+    "indices": "*i32",
+    "probe": "*i32",
+}
+_DTYPE_VARIANTS: dict[str, Sequence[tuple[Any, ...]]] = {
+    "adam": tables.ADAM_VARIANTS,
+    "pack": tables.PACK_VARIANTS,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ def compile_variants(op: str, target: BuildTarget) -> Iterator[CompiledKernel]:
 
 
 def _dtype_variants(op: str, module: ModuleType = triton_kernels) -> Iterator[_Variant]:
-    for dtypes in tables.ADAM_VARIANTS if op == "adam" else [(each,) for each in tables.DTYPES]:
+    for dtypes in _DTYPE_VARIANTS.get(op, [(each,) for each in tables.DTYPES]):
         label = ",".join(triton_dtype(dtype).name for dtype in dtypes if dtype)
         yield _Variant(getattr(module, op), label, tuple(map(triton_dtype, dtypes)))
 

@@ -138,6 +138,42 @@ def scale(table, count, multiplier, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def _pack_range(
+    addresses,
+    multiplier,
+    start,
+    end,
+    TARGET: tl.constexpr,
+    SOURCE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    targets, sources = addresses
+    largest = tl.zeros([BLOCK], tl.int32)
+    while start < end:
+        x = _load(sources, start, end, SOURCE, BLOCK)
+        # As integers, magnitudes keep their order and NaN tops Inf. A float maximum drops NaN.
+        largest = tl.maximum(largest, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        _store(targets, x * multiplier, start, end, TARGET, BLOCK)
+        start += BLOCK
+    return tl.max(largest)
+
+
+@triton.jit(do_not_specialize=["count"])
+def pack(table, count, probe, multiplier, TARGET: tl.constexpr, SOURCE: tl.constexpr):
+    """Raises `probe` to the fp32 bits of the sources' largest magnitude, before scaling."""
+    row, begin, length = _locate(table, count, 4)
+    targets = _address(row + 2, begin, TARGET)
+    sources = _address(row + 3, begin, SOURCE)
+    addresses = (targets, sources)
+    aligned = _aligned_length(targets | sources, length)
+    largest = _pack_range(addresses, multiplier, aligned * 0, aligned, TARGET, SOURCE, ALIGNED)
+    if aligned < length:
+        rest = _pack_range(addresses, multiplier, aligned, length, TARGET, SOURCE, MASKED)
+        largest = tl.maximum(largest, rest)
+    tl.atomic_max(probe, largest, sem="relaxed")  # Unlike a sum, the same in any order.
+
+
+@triton.jit
 def _adam_range(
     addresses, numbers, start, end, GRAD: tl.constexpr, WEIGHT: tl.constexpr, BLOCK: tl.constexpr
 ):

@@ -51,6 +51,23 @@ class TritonOps:
         for variant, table in by_variant.items():
             self._launch(triton_kernels.adam, table, *constants, *map(triton_dtype, variant))
 
+    def pack(
+        self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
+    ) -> Tensor:
+        """The caller may drop the sources at once, if they were made on the current stream.
+
+        The table holds only their addresses, but torch hands freed memory to nothing that runs
+        before the work already queued on its stream. So the launch must not move or be put off.
+        """
+        tables.fits(flat, flat.numel(), self._device)
+        table = tables.pack_table(flat, offsets, sources, _CHUNK)
+        if table is None:
+            return reference.pack(flat, offsets, sources, multiplier)
+        probe = torch.zeros((), dtype=torch.int32, device=self._device)
+        dtypes = triton_dtype(flat.dtype), triton_dtype(sources[0].dtype)
+        self._launch(triton_kernels.pack, table, probe, float(multiplier), *dtypes)
+        return probe.view(torch.float32)
+
     def _launch(self, kernel: Any, table: tables.Table, *arguments: Any) -> None:
         # From pinned memory the copy does not wait for the device, and torch keeps that memory
         # from reuse until the copy is done.

@@ -1,6 +1,7 @@
 """The device's kernels against their definition in plain torch."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -25,6 +26,11 @@ def kernels(job: Job) -> Iterator[Finding]:
         assert_close(*(_step(ops, *variant, offset) for ops in implementations))
     for dtype in tables.DTYPES:
         assert_close(*(_move_columns(ops, dtype) for ops in implementations))
+    for (target, source), offset in itertools.product(tables.PACK_VARIANTS, (0, 1)):
+        # The largest value overflows when it is scaled, which the probe must not show.
+        for value in (torch.finfo(source).max, -math.inf, math.nan):
+            results = (_pack(ops, target, source, offset, value) for ops in implementations)
+            assert_close(*results, rtol=0, atol=0, equal_nan=True)
     yield Finding(PASSED, f"{choice.implementation}, every dtype, aligned and not")
 
 
@@ -35,7 +41,7 @@ def huge_tensor(job: Job) -> Iterator[Finding]:
     size = f"{rows * PERIOD:,} elements"
 
     def assert_repeats(huge: torch.Tensor, row: torch.Tensor) -> None:
-        assert_close(tuple(huge.view(rows, PERIOD).aminmax(dim=0)), (row, row))
+        assert_close(tuple(huge.view(-1, PERIOD).aminmax(dim=0)), (row, row))
 
     (row,) = _segments([PERIOD], torch.bfloat16, torch.bfloat16, offset=0)
     gradient = row.grad.repeat(rows)
@@ -43,7 +49,13 @@ def huge_tensor(job: Job) -> Iterator[Finding]:
     ops.scale([gradient], 0.5)
     plain.scale([row.grad], 0.5)
     assert_repeats(gradient, row.grad)
-    yield Finding(PASSED, size, "norm and scale")
+    flat, packed = gradient.new_zeros((rows + 1) * PERIOD), torch.empty_like(row.grad)
+    assert math.isfinite(ops.pack(flat, [0, len(gradient)], [gradient, row.grad], 0.3))
+    plain.pack(packed, [0], [row.grad], 0.3)
+    assert_repeats(flat, packed)
+    del flat
+    accelerator.empty_cache()  # Or Adam would find too little memory free.
+    yield Finding(PASSED, size, "norm, scale and pack")
 
     state = (row.master, row.exp_avg, row.exp_avg_sq, row.weight)
     needed = rows * sum(tensor.nbytes for tensor in state)
@@ -81,6 +93,19 @@ def _step(ops, grad_dtype, weight_dtype, offset: int) -> tuple:
     ops.scale(gradients, 0.5)
     ops.adam(segments, ADAMW, 0.3)
     return squares, segments
+
+
+def _pack(ops, target: torch.dtype, source: torch.dtype, offset: int, value: float) -> tuple:
+    get_accelerator().manual_seed(0)
+    sources = [_random(length, source, offset) for length in LENGTHS]
+    sources[-1][50_000] = value
+    *offsets, room = itertools.accumulate((length // 8 * 8 + 8 for length in LENGTHS), initial=0)
+    flat = _random(room, target)
+    probe = ops.pack(flat, offsets, sources, 1.7)
+    # As in backward, the sources' memory is taken again while the kernel may still be queued.
+    sources.clear()
+    sources += (flat.new_full((offset + length,), math.nan, dtype=source) for length in LENGTHS)
+    return flat, math.isfinite(probe)
 
 
 def _move_columns(ops, dtype: torch.dtype) -> tuple:

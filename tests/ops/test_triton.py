@@ -15,12 +15,13 @@ from zerocore.op_builder.triton_ops import TritonOps
 
 # 128-bit accesses that a thread needs for its eight elements of a tensor.
 ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}
+INTERPRETED = ["test_kernels.py", "test_pack.py"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def interpreted_run(start_python):
     """Starts first, to run beside the compile."""
-    arguments = ["-q", "-p", "no:cacheprovider", "tests/ops/test_kernels.py"]
+    arguments = ["-q", "-p", "no:cacheprovider", *(f"tests/ops/{name}" for name in INTERPRETED)]
     return start_python("-m", "pytest", *arguments, TRITON_INTERPRET=1)
 
 
@@ -32,6 +33,8 @@ def expected_accesses():
         expected[f"scale[{dtype}]"] = (count, count)
         expected[f"adam[{dtype}]"] = (6 + count, 6)
         expected[f"adam[{dtype},bf16]"] = expected[f"adam[{dtype},fp16]"] = (7 + count, 7)
+        for source, loads in ACCESSES.items():
+            expected[f"pack[{dtype},{source}]"] = (loads, count)
     return expected
 
 
@@ -61,7 +64,7 @@ def test_a_misspelt_architecture_is_refused(capsys):
     assert "'h100' is not a GPU architecture" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("op", ["sum_squares", "scale", "adam"])
+@pytest.mark.parametrize("op", ["sum_squares", "scale", "adam", "pack"])
 def test_one_launch_a_call_and_one_compile_for_all_sizes_steps_and_rates(op, monkeypatch):
     kernel = getattr(triton_kernels, op)
     backend = make_backend(GPUTarget("cuda", 90, 32))
@@ -77,6 +80,7 @@ def test_one_launch_a_call_and_one_compile_for_all_sizes_steps_and_rates(op, mon
         segments = [AdamSegment(t, t, t, t, None, step) for step, t in enumerate(tensors, 1)]
         changed = replace(settings, lr=number, weight_decay=number, decoupled=count > 2)
         arguments = {"scale": (tensors, number), "adam": (segments, changed, number)}
+        arguments["pack"] = (torch.zeros(count + length), range(count), tensors, number)
         getattr(ops, op)(*arguments.get(op, (tensors,)))
 
     assert len(keys) == len(calls)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from zerocore.op_builder.ahead import compile_ahead
 from zerocore.op_builder.builders import (
     BUILDERS,
     OP_BUILDERS,
@@ -35,6 +36,7 @@ __all__ = [
     "ScaleBuilder",
     "SumSquaresBuilder",
     "Unpacked",
+    "compile_ahead",
     "ops_for",
 ]
 

@@ -71,8 +71,7 @@ class OpBuilder:
         """The op, with the signature that it has in `Ops`."""
         choice = self.choose()
         if choice.is_fallback:
-            if os.environ.get(self.BUILD_VAR) == "1":
-                raise BuildError(f"{self.BUILD_VAR}=1 requires a kernel, but {choice.reason}.")
+            self._raise_if_required(choice.reason)
             if os.environ.get("LOCAL_RANK", "0") == "0":  # Nodes can differ, so each one speaks.
                 warn_once(f"Using slower, plain torch ops on {self.device}: {choice.reason}.")
         if verbose:
@@ -85,6 +84,11 @@ class OpBuilder:
         from zerocore.op_builder.triton_compile import compile_variants
 
         return compile_variants(cls.OP, target) if cls.HAS_GPU_KERNEL else iter(())
+
+    @classmethod
+    def _raise_if_required(cls, reason: str) -> None:
+        if os.environ.get(cls.BUILD_VAR) == "1":
+            raise BuildError(f"{cls.BUILD_VAR}=1 requires a kernel, but {reason}.")
 
 
 class SumSquaresBuilder(OpBuilder):
@@ -158,15 +162,24 @@ def _triton_ops(device: torch.device) -> Any:
     try:
         from zerocore.op_builder.triton_ops import TritonOps
 
-        ops = TritonOps(device)
         # Triton needs a C compiler, Python's headers and a GPU that it knows. Only a launch tells.
-        ops.sum_squares([torch.zeros(1, dtype=torch.float32, device=device)])
+        TritonOps(device).sum_squares([torch.zeros(1, dtype=torch.float32, device=device)])
     except Exception as error:
         raise BuildError(
             f"Triton cannot launch a kernel ({type(error).__name__}: {error}). It needs the triton "
             "package, a C compiler and Python's development headers"
         ) from error
-    return ops
+    return TritonOps(device, functools.partial(_fall_back, device))
+
+
+def _fall_back(device: torch.device, op: str, reason: str) -> None:
+    (builder,) = (each for each in OP_BUILDERS if op == each.OP)
+    builder._raise_if_required(reason)
+    # Any rank speaks, since it may be the only one that failed.
+    warn_once(
+        f"Using the slower, plain torch `{op}` on {device}: {reason}. "
+        f"{builder.BUILD_VAR}=1 makes this an error."
+    )
 
 
 def _reference(device: torch.device, reason: str) -> Choice:

@@ -38,6 +38,7 @@ class KernelColumns(Columns, ABC):
 
     def sum_squares(self, segments: Sequence[ColumnSegment]) -> None:
         cells: dict[torch.dtype, list[int]] = defaultdict(list)
+        members: dict[torch.dtype, list[ColumnSegment]] = defaultdict(list)
         for segment in segments:
             values, start, sums = segment
             size, width = values.numel(), sums.numel()
@@ -52,14 +53,18 @@ class KernelColumns(Columns, ABC):
                 blocks = -(-width // self._column_block)  # Each counts as a chunk.
                 cells[values.dtype] += (blocks * self._chunk, 0, values.data_ptr(), size)
                 cells[values.dtype] += (start % width, width, sums.data_ptr())
+                members[values.dtype].append(segment)
         for dtype, flat in cells.items():
-            self._add_squares(tables.table_of(flat, 7, self._chunk), dtype)
+            if not self._add_squares(tables.table_of(flat, 7, self._chunk), dtype):
+                super().sum_squares(members[dtype])
 
     @abstractmethod
-    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> None: ...
+    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> bool:
+        """Whether the kernel ran."""
 
     @abstractmethod
-    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> None: ...
+    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> bool:
+        """Whether the kernel ran."""
 
     def _try_to_move(self, packed: Tensor, flat: Tensor, columns: ColumnMap, gathers: bool) -> bool:
         applies = (
@@ -71,7 +76,7 @@ class KernelColumns(Columns, ABC):
         if applies and columns.length:
             if self not in columns.prepared:
                 columns.prepared[self] = self._prepare(columns)
-            self._move(columns.prepared[self], packed, flat, gathers)
+            return self._move(columns.prepared[self], packed, flat, gathers)
         return applies
 
     def _prepare(self, columns: ColumnMap) -> PreparedMap:
@@ -99,12 +104,14 @@ class HostColumns(KernelColumns):
         library.zerocore_column_squares.argtypes = common
         self._library = library
 
-    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> None:
+    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> bool:
         work = prepared.rows.data_ptr(), len(prepared.rows), torch.get_num_threads()
         buffers = prepared.indices.data_ptr(), packed.data_ptr(), flat.data_ptr()
         code = tables.DTYPES.index(flat.dtype)
         self._library.zerocore_move_columns(*work, code, *buffers, gathers)
+        return True
 
-    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> None:
+    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> bool:
         work = table.rows.ctypes.data, len(table.rows), torch.get_num_threads()
         self._library.zerocore_column_squares(*work, tables.DTYPES.index(dtype))
+        return True

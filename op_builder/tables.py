@@ -95,6 +95,10 @@ def sum_table(total: Tensor, part: Unpacked, chunk: int) -> Table | None:
     return table_of(cells, 4, chunk) if cells else None
 
 
+def adam_variant(segment: AdamSegment) -> AdamVariant:
+    return segment.grad.dtype, None if segment.weight is None else segment.weight.dtype
+
+
 def adam_tables(
     segments: Sequence[AdamSegment], settings: AdamSettings, device: torch.device, chunk: int
 ) -> tuple[dict[AdamVariant, Table], list[AdamSegment]]:
@@ -109,7 +113,7 @@ def adam_tables(
     for segment in segments:
         master, grad, exp_avg, exp_avg_sq, weight, step = segment
         length = master.numel()
-        variant = (grad.dtype, None if weight is None else weight.dtype)
+        variant = adam_variant(segment)
         if not (
             fits(master, length, device)
             and fits(grad, length, device)

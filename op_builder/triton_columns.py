@@ -1,8 +1,6 @@
 """The column ops as Triton kernels. columns.py defines what they compute."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +8,8 @@ from torch import Tensor
 
 from zerocore.op_builder import tables
 from zerocore.op_builder.column_kernels import KernelColumns, PreparedMap
-from zerocore.op_builder.triton_kernels import CHUNK, MASKED, OPTIONS, _locate, _widen
+from zerocore.op_builder.triton_kernels import CHUNK, MASKED, _locate, _widen
+from zerocore.op_builder.triton_launch import Launcher
 
 ROWS = tl.constexpr(32)
 COLUMNS = tl.constexpr(32)
@@ -58,18 +57,15 @@ def column_squares(table, count, DTYPE: tl.constexpr):
 
 
 class TritonColumns(KernelColumns):
-    """`launch(kernel, table, *arguments)` sends a table to the device and runs a kernel on it."""
-
-    def __init__(self, device: torch.device, launch: Callable[..., None]) -> None:
+    def __init__(self, device: torch.device, launch: Launcher) -> None:
         super().__init__(device, CHUNK.value, COLUMNS.value)
         self._launch = launch
 
-    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> None:
+    def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> bool:
         rows, chunks, indices = prepared
         bits = torch.int32 if flat.dtype is torch.float32 else torch.int16
         buffers = indices, packed.view(bits), flat.view(bits)
-        with torch.accelerator.device_index(self._device.index):
-            move_columns[(chunks,)](rows, len(rows), *buffers, gathers, **OPTIONS)
+        return self._launch.run(move_columns, rows, chunks, *buffers, gathers)
 
-    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> None:
-        self._launch(column_squares, table, getattr(tl, str(dtype).removeprefix("torch.")))
+    def _add_squares(self, table: tables.Table, dtype: torch.dtype) -> bool:
+        return self._launch(column_squares, table, getattr(tl, str(dtype).removeprefix("torch.")))

@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 from zerocore.accelerator import BuildTarget
 from zerocore.op_builder import tables, triton_columns, triton_kernels
+from zerocore.op_builder.triton_cache import own_cache
 from zerocore.op_builder.triton_ops import triton_dtype
 
 _WARP_SIZE = 32
@@ -78,6 +79,7 @@ def _column_variants() -> Iterator[_Variant]:
         yield _Variant(triton_columns.move_columns, f"{bits},{way}", (way == "gather",), types)
 
 
+@own_cache()
 def _compile(variant: _Variant, target: BuildTarget) -> Any:
     kernel = variant.kernel
     names = kernel.arg_names

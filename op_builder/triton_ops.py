@@ -7,10 +7,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from zerocore.accelerator import get_accelerator
 from zerocore.op_builder import reference, tables, triton_kernels
 from zerocore.op_builder.interface import AdamSegment, AdamSettings
 from zerocore.op_builder.triton_columns import TritonColumns
+from zerocore.op_builder.triton_launch import Launcher, OnFailure
 
 _CHUNK = triton_kernels.CHUNK.value
 
@@ -21,26 +21,38 @@ def triton_dtype(dtype: torch.dtype | None) -> Any:
 
 
 class TritonOps:
-    """`device` is a GPU, or the host under TRITON_INTERPRET=1."""
+    """`device` is a GPU, or the host under TRITON_INTERPRET=1.
 
-    def __init__(self, device: torch.device) -> None:
+    Without `on_failure`, a kernel's error is raised. With it, the reference gets that kernel's
+    tensors; see Note [A failed launch has written nothing].
+    """
+
+    def __init__(self, device: torch.device, on_failure: OnFailure | None = None) -> None:
         self._device = torch.empty(0, device=device).device  # With its index filled in.
-        self.columns = TritonColumns(self._device, self._launch)
+        self._launch_squares = Launcher("sum_squares", self._device, on_failure)
+        self._launch_scale = Launcher("scale", self._device, on_failure)
+        self._launch_adam = Launcher("adam", self._device, on_failure)
+        self._launch_pack = Launcher("pack", self._device, on_failure)
+        self.columns = TritonColumns(self._device, Launcher("columns", self._device, on_failure))
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         by_dtype, left_over = tables.span_tables(tensors, self._device, _CHUNK)
         total = reference.sum_squares(left_over, self._device)
         for dtype, table in by_dtype.items():
             sums = total.new_empty(table.chunks)
-            self._launch(triton_kernels.sum_squares, table, sums, triton_dtype(dtype))
-            total += sums.sum()
+            if self._launch_squares(triton_kernels.sum_squares, table, sums, triton_dtype(dtype)):
+                total += sums.sum()
+            else:
+                total += reference.sum_squares(_in_table(tensors, left_over, dtype), self._device)
         return total
 
     def scale(self, tensors: Sequence[Tensor], multiplier: float) -> None:
         by_dtype, left_over = tables.span_tables(tensors, self._device, _CHUNK)
         reference.scale(left_over, multiplier)
         for dtype, table in by_dtype.items():
-            self._launch(triton_kernels.scale, table, float(multiplier), triton_dtype(dtype))
+            arguments = float(multiplier), triton_dtype(dtype)
+            if not self._launch_scale(triton_kernels.scale, table, *arguments):
+                reference.scale(_in_table(tensors, left_over, dtype), multiplier)
 
     def adam(
         self, segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float
@@ -49,7 +61,13 @@ class TritonOps:
         reference.adam(left_over, settings, grad_multiplier)
         constants = tables.AdamConstants.of(settings, grad_multiplier)
         for variant, table in by_variant.items():
-            self._launch(triton_kernels.adam, table, *constants, *map(triton_dtype, variant))
+            arguments = *constants, *map(triton_dtype, variant)
+            if not self._launch_adam(triton_kernels.adam, table, *arguments):
+                done = set(map(id, left_over))
+                rest = [
+                    s for s in segments if tables.adam_variant(s) == variant and id(s) not in done
+                ]
+                reference.adam(rest, settings, grad_multiplier)
 
     def pack(
         self, flat: Tensor, offsets: Sequence[int], sources: Sequence[Tensor], multiplier: float
@@ -61,17 +79,16 @@ class TritonOps:
         """
         tables.fits(flat, flat.numel(), self._device)
         table = tables.pack_table(flat, offsets, sources, _CHUNK)
-        if table is None:
-            return reference.pack(flat, offsets, sources, multiplier)
-        probe = torch.zeros((), dtype=torch.int32, device=self._device)
-        dtypes = triton_dtype(flat.dtype), triton_dtype(sources[0].dtype)
-        self._launch(triton_kernels.pack, table, probe, float(multiplier), *dtypes)
-        return probe.view(torch.float32)
+        if table is not None:
+            probe = torch.zeros((), dtype=torch.int32, device=self._device)
+            dtypes = triton_dtype(flat.dtype), triton_dtype(sources[0].dtype)
+            if self._launch_pack(triton_kernels.pack, table, probe, float(multiplier), *dtypes):
+                return probe.view(torch.float32)
+        return reference.pack(flat, offsets, sources, multiplier)
 
-    def _launch(self, kernel: Any, table: tables.Table, *arguments: Any) -> None:
-        # From pinned memory the copy does not wait for the device, and torch keeps that memory
-        # from reuse until the copy is done.
-        pinned = get_accelerator().pin_memory(torch.from_numpy(table.rows))
-        rows = pinned.to(self._device, non_blocking=True)
-        with torch.accelerator.device_index(self._device.index):
-            kernel[(table.chunks,)](rows, len(rows), *arguments, **triton_kernels.OPTIONS)
+
+def _in_table(
+    tensors: Sequence[Tensor], left_over: list[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
+    done = set(map(id, left_over))
+    return [tensor for tensor in tensors if tensor.dtype is dtype and id(tensor) not in done]

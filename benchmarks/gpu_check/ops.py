@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
@@ -10,14 +12,33 @@ from torch.testing import assert_close
 from benchmarks.gpu_check.findings import PASSED, SKIPPED, Finding, Job
 from benchmarks.kernels import ADAMW
 from zerocore import get_accelerator
-from zerocore.op_builder import AdamSegment, FusedAdamBuilder, ops_for, reference, tables
+from zerocore.op_builder import (
+    OP_BUILDERS,
+    AdamSegment,
+    FusedAdamBuilder,
+    ops_for,
+    reference,
+    tables,
+)
 from zerocore.op_builder.columns import ColumnMap, ColumnSegment, Strip
 
 LENGTHS = (0, 1, 511, 1024, 16_385, 100_003)  # Around the kernels' blocks and chunks.
 PERIOD = 1_000_003  # Odd, so that an offset which wraps at a power of two finds other values.
+# A kernel that fell back would agree with the reference, and pass.
+NO_FALLBACK = {builder.BUILD_VAR: "1" for builder in OP_BUILDERS}
 
 
 def kernels(job: Job) -> Iterator[Finding]:
+    with mock.patch.dict(os.environ, NO_FALLBACK):
+        yield from _kernels()
+
+
+def huge_tensor(job: Job) -> Iterator[Finding]:
+    with mock.patch.dict(os.environ, NO_FALLBACK):
+        yield from _huge_tensor(job)
+
+
+def _kernels() -> Iterator[Finding]:
     device = get_accelerator().device()
     choice = FusedAdamBuilder(device).choose()
     assert choice.implementation != "torch", f"There are no kernels to check: {choice.reason}"
@@ -34,7 +55,7 @@ def kernels(job: Job) -> Iterator[Finding]:
     yield Finding(PASSED, f"{choice.implementation}, every dtype, aligned and not")
 
 
-def huge_tensor(job: Job) -> Iterator[Finding]:
+def _huge_tensor(job: Job) -> Iterator[Finding]:
     """Each row repeats the first, so the reference has to compute only that one."""
     accelerator, rows = get_accelerator(), 3 if job.is_small else 2**31 // PERIOD + 2
     ops, plain = ops_for(accelerator.device()), reference.ops(accelerator.device())

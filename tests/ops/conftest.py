@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from zerocore.accelerator import get_accelerator
-from zerocore.op_builder import ScaleBuilder, host_library, ops_for, reference
+from zerocore.op_builder import ScaleBuilder, host_library, reference
 from zerocore.op_builder.host_ops import HostOps
+from zerocore.op_builder.triton_ops import TritonOps
 
 HOST = torch.device("cpu")
 
@@ -33,10 +34,8 @@ def implementation(request):
         ops = reference.ops(HOST)
     elif request.param == "gpu":
         assert ScaleBuilder(device).choose().implementation == "Triton"
-        ops = ops_for(device)
+        ops = TritonOps(device)  # Unlike `ops_for`, it never falls back.
     elif request.param == "interpreted":
-        from zerocore.op_builder.triton_ops import TritonOps
-
         ops = TritonOps(HOST)
     else:
         target = replace(get_accelerator().build_target(HOST), vector_instructions=request.param)

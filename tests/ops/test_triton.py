@@ -15,7 +15,7 @@ from zerocore.op_builder.triton_ops import TritonOps
 
 # 128-bit accesses that a thread needs for its eight elements of a tensor.
 ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}
-INTERPRETED = ["test_kernels.py", "test_pack.py"]
+INTERPRETED = ["test_kernels.py", "test_pack.py", "test_triton_fallback.py"]
 
 
 @pytest.fixture(scope="module", autouse=True)

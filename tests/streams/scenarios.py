@@ -123,11 +123,20 @@ def read_and_edit(run):
     run.train()
 
 
+def read_across_many_shards(run):
+    utils.safe_get_full_fp32_param(run.weight).sum()
+
+
 def diverge(run):
     """Prefetches guess wrong, and a rank serves gathers that it has no use for."""
     run.train(skipped=[1, 2] * dist.get_rank())
     run.train()
     run.train(skipped=[1, 2])
+
+
+def leave_a_replay(run):
+    run.train(4)
+    run.train(skipped=[1] * dist.get_rank())
 
 
 def adamw_on_vectors(parameters):
@@ -168,8 +177,10 @@ def _by_name():
     yield "stage1-sgd", Scenario(train, config_for(1, zero=STATE, **BF16), make_optimizer=sgd)
     yield "pageable", Scenario(train, config_for(3, zero=dict.fromkeys(both, pageable), **BF16))
     yield "diverging", Scenario(diverge, config_for(3))
+    yield "replay", Scenario(leave_a_replay, config_for(3))
     yield "evaluation", Scenario(only_evaluate, config_for(3, zero=WEIGHTS), 1, None)
     yield "hpz", Scenario(train, config_for(3, zero=both | {"zero_hpz_partition_size": 2}), 4)
+    yield "read", Scenario(read_across_many_shards, config_for(1), 4)
     on_host = {"activation_checkpointing": {"cpu_checkpointing": True}}
     yield "cpu-checkpointing", Scenario(train, config_for(3, **on_host))
 

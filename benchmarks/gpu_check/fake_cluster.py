@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -11,30 +12,25 @@ from benchmarks.gpu_check.layouts import Place, communicate_like_gpus
 from zerocore import get_accelerator
 from zerocore.comm import collectives, communicators
 from zerocore.comm.channel import Channel
-from zerocore.comm.control import Control
 from zerocore.comm.world import new_private_group
 
 
-def join_as_first_of(size: int, place: Place) -> None:
+def join_as_first_of(size: int, place: Place | None = None) -> None:
     """It cannot be undone, so the process is good for nothing else."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  It adds the backend.
 
     get_accelerator().set_device(0)
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
     communicate_like_gpus()
-    _echo_messages(size)
+    _echo_messages()
     _fill_outputs()
 
 
-def _echo_messages(size: int) -> None:
-    all_gather_object = Control.all_gather_object
+def _echo_messages() -> None:
+    def echo(channel: Channel, data: bytes, timeout: float) -> np.ndarray:
+        return np.tile(np.frombuffer(data, np.uint8), (len(channel.ranks), 1))
 
-    def for_every_rank(control: Control, value: Any) -> dict[int, Any]:
-        # Its messages carry their sender's rank, so every echo says that it is rank 0's.
-        return dict.fromkeys(range(size), all_gather_object(control, value)[0])
-
-    _replace(Channel, "_all_gather", lambda channel, data, _: [data] * len(channel.ranks))
-    _replace(Control, "all_gather_object", for_every_rank)
+    _replace(Channel, "_all_gather", echo)
     _replace(communicators, "new_private_group", lambda ranks, _: new_private_group(ranks, "fake"))
 
 

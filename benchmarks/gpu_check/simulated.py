@@ -25,39 +25,54 @@ CLIPPING = 1.0
 
 
 def ours(job: Job) -> Iterator[Finding]:
-    shape = _shape(job)
+    step, channel, rounds = our_step(_shape(job)), get_communicators().world.channel, []
+
+    def counted(tokens: torch.Tensor) -> torch.Tensor:
+        before, norm = channel.rounds, step(tokens)
+        rounds.append(channel.rounds - before)
+        return norm
+
+    figures = _measure(job, counted)
+    yield Finding(MEASURED, f"{figures}, {rounds[-1]} host rounds a step")
+
+
+def fsdp2(job: Job) -> Iterator[Finding]:
+    yield Finding(MEASURED, _measure(job, fsdp2_step(_shape(job))))
+
+
+def our_step(shape: Shape) -> Step:
+    automatic = {  # What Trainer makes of "auto".
+        "reduce_bucket_size": shape.width**2,
+        "stage3_prefetch_bucket_size": int(0.9 * shape.width**2),
+        "stage3_param_persistence_threshold": 10 * shape.width,
+    }
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "gradient_clipping": CLIPPING,
         "bf16": {"enabled": True},
-        # The threshold is what Trainer makes of "auto".
-        "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 10 * shape.width},
+        "zero_optimization": {"stage": 3, **automatic},
         "same_host_transport": False,
     }
     with zerocore.zero.Init(config=config):
         model = Llama(shape)
     engine, *_ = zerocore.initialize(model=model, config=config)
-    channel, rounds = get_communicators().world.channel, []
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        before = channel.rounds
         engine.backward(engine(tokens))
         engine.step()
         assert engine.was_step_applied(), "A step was skipped, so its time would be too short."
-        rounds.append(channel.rounds - before)
         return engine.get_global_grad_norm()
 
-    figures = _measure(job, step)
-    yield Finding(MEASURED, f"{figures}, {rounds[-1]} host rounds a step")
+    return step
 
 
-def fsdp2(job: Job) -> Iterator[Finding]:
+def fsdp2_step(shape: Shape) -> Step:
     from torch.distributed import device_mesh, fsdp  # Slow, and no other check needs them.
 
     device = zerocore.get_accelerator().device()
     with torch.device("meta"):
-        model = Llama(_shape(job))
+        model = Llama(shape)
     mesh = device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     policy = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     # The last layers stay unsharded, since backward starts with them.
@@ -77,7 +92,7 @@ def fsdp2(job: Job) -> Iterator[Finding]:
         optimizer.zero_grad()
         return norm.to_local()
 
-    yield Finding(MEASURED, _measure(job, step))
+    return step
 
 
 def _shape(job: Job) -> Shape:
@@ -86,7 +101,7 @@ def _shape(job: Job) -> Shape:
 
 def _measure(job: Job, step: Step) -> str:
     accelerator, shape = zerocore.get_accelerator(), _shape(job)
-    warm_up, timed = (1, 1) if job.is_small else (2, 5)
+    warm_up, timed = (1, 1) if job.is_small else (4, 5)
     seconds = []
     for index in range(warm_up + timed):
         tokens = torch.randint(shape.vocabulary, (1, shape.tokens + 1), device=accelerator.device())

@@ -167,3 +167,23 @@ def test_a_dead_rank_is_named(fresh_ranks, same_host):
     for message in (first, last):
         assert "in backward, but rank 1 (last known call: step) has exited" in str(message)
     assert not any("zerocore" in name for name in set(os.listdir("/dev/shm")) - before)
+
+
+def test_a_rank_that_dies_in_the_middle_of_a_replayed_pass_is_named(fresh_ranks):
+    def die(*_):
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def check():
+        config = config_for(3, same_host_transport=False)
+        engine, *_ = zerocore.initialize(model=Net(), optimizer=sgd, config=config)
+        train_engine(engine, plain_loss, 4)
+        if engine.global_rank == 1:
+            engine.module.blocks[0].register_forward_hook(die)
+        with pytest.raises(RankLostError) as raised:
+            train_engine(engine, plain_loss, 1)
+        return str(raised.value)
+
+    first, _, last = fresh_ranks(3, timeout=400).outcomes(check)  # Longer than the pool waits.
+    for message in (first, last):
+        assert "in forward, but rank 1 (last known call: forward) has exited" in str(message)

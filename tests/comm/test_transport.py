@@ -38,11 +38,14 @@ def test_messages_of_any_length_arrive(ranks, same_host):
         communicators = get_communicators()
         link = communicators.choose_transport(communicators.world, same_host)
         assert (link is not None) == same_host
-        for length in (0, 400, 507, 508, 509, 300_000):
-            received = communicators.world.channel.exchange(
-                bytes([dist.get_rank()]) * length * dist.get_rank()
+        for length in (0, 200, *range(236, 242), *range(476, 482), 300_000):
+            channel, rank = communicators.world.channel, dist.get_rank()
+            values, numbers = channel.exchange(
+                "test", str(rank) * length * (rank % 2 + 1), rank / 3
             )
-            assert received == [bytes([rank]) * length * rank for rank in range(3)]
+            expected = [((each,), str(each) * length * (each % 2 + 1)) for each in range(3)]
+            assert values == (expected if length else [((0, 1, 2), "")])
+            assert numbers == [0, 1 / 3, 2 / 3]
 
     ranks(3).run(check)
 

@@ -53,7 +53,7 @@ class Checkpointer:
         root = Path(save_dir).absolute()
         is_node_local = self._run.config.checkpoint.use_node_local_storage
         disks = control.run_and_gather(
-            lambda: (socket.gethostname(), root) if is_node_local else None
+            lambda: (socket.gethostname(), str(root)) if is_node_local else None
         )
         destination = Destination(
             root,
@@ -179,10 +179,10 @@ class Checkpointer:
         """The checkpoint that the first rank sees, since the nodes' own disks may be behind."""
         is_first = place_in_job(self._run.mesh) == (0, 0)
 
-        def choose() -> tuple[Path, str] | None:
+        def choose() -> tuple[str, str] | None:
             if not is_first or (found := folder.find_tag(root, tag)) is None:
                 return None
-            return found.relative_to(root), Reader(found).manifest.generation
+            return str(found.relative_to(root)), Reader(found).manifest.generation
 
         choice = next(filter(None, control.run_and_gather(choose).values()), None)
         if choice is None:

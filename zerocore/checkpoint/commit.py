@@ -55,7 +55,9 @@ def commit(control: Control, destination: Destination, slices: Iterable[Slice]) 
     with ExitStack() as lock:
         try:
             control.run(lambda: keeper.begin(generation, lock))
-            parts = control.run_and_gather(lambda: write_slices(generation, control.rank, slices))
+            parts = control.run_and_gather(
+                lambda: write_slices(generation, control.rank, slices).encode()
+            )
             control.run(lambda: keeper.draft(generation, parts))
             control.run(keeper.publish)
         except CheckpointError:
@@ -93,10 +95,11 @@ class _Keeper:
         if self._is_on_duty:
             lock.enter_context(folder.writing(generation))
 
-    def draft(self, generation: Path, parts: dict[int, Contents]) -> None:
+    def draft(self, generation: Path, encoded: dict[int, str]) -> None:
         """Write all that publishing and withdrawing need, so that neither needs free space."""
         if not self._is_on_duty:
             return
+        parts = {rank: Contents.decode(text) for rank, text in encoded.items()}
         destination, whole = self._destination, join(parts.values())
         for rank in destination.neighbours:
             if lost := [name for name in parts[rank].files if not (generation / name).exists()]:

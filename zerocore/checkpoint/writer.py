@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
 from zerocore.checkpoint import objects
 from zerocore.checkpoint.folder import durable_file
@@ -55,12 +56,25 @@ class Slice:
         return replace(self, values=self.values.to("cpu", copy=True))
 
 
+_CONTENTS = TypeAdapter(tuple[dict[str, DataFile], list[Record]])
+
+
 @dataclass
 class Contents:
     """What some ranks have written."""
 
     files: dict[str, DataFile] = field(default_factory=dict)
     records: dict[Any, Record] = field(default_factory=dict)
+
+    def encode(self) -> str:
+        """As JSON, for the keepers."""
+        return _CONTENTS.dump_json((self.files, list(self.records.values()))).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Contents":
+        """Undo `encode`."""
+        files, records = _CONTENTS.validate_json(text)
+        return cls(files, {record.key: record for record in records})
 
     def array_of(self, record: Record, name: str, dtype: str, numel: int) -> Array:
         """The account of an array, which begins without chunks."""

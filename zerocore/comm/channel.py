@@ -1,27 +1,41 @@
-"""All-gathering small Python objects on the host, and naming the rank that does not join."""
+"""All-gathering small values on the host, and naming the rank that does not join.
+
+Every rank sends one short frame, with a digest of its message. Where all digests are equal, as in
+a steady step, each rank knows all messages, and Python has done nothing for each rank.
+"""
 
 import os
-import pickle
+import re
 import select
 import struct
+import threading
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 
+from zerocore.comm.encoding import decode, encode
 from zerocore.comm.world import Ranks, get_timeout
 from zerocore.errors import RankLostError
 
-# Small enough that a write to a pipe is atomic and never blocks.
-FRAME_BYTES = 512
-_LENGTH = struct.Struct("<I")
-_BODY_BYTES = FRAME_BYTES - _LENGTH.size
+_HEADER = struct.Struct("<dIQ")  # A number, then the message's length and digest.
+_NUMBER_BYTES, _LENGTH_BYTES = slice(0, 8), slice(8, 12)
+# A few ranks send short messages along. The frame is small enough that a write to a pipe is atomic
+# and never blocks. Many ranks send only the header, which keeps their frames to a few packets.
+_FRAME_BYTES, _FEW_RANKS = 512, 16
 # A rank that has waited this long says so in the store, which tells it apart from a late one.
-_ROLL_CALL = timedelta(seconds=0.5)
+_ROLL_CALL_SECONDS = 0.5
+
+# How gloo says that a peer has gone, and that it is late.
+_LOST, _LATE = re.compile(r"[Cc]onnection|Broken pipe|pair closure"), re.compile(r"Timed out")
 
 
 class NoAnswerError(Exception):
@@ -31,6 +45,13 @@ class NoAnswerError(Exception):
         super().__init__(ranks, timed_out)
         self.ranks = sorted(ranks)
         self.timed_out = timed_out
+
+
+class Received(NamedTuple):
+    """What an exchange brings."""
+
+    values: list[tuple[Ranks, Any]]  # Each distinct one with its ranks, in the order of ranks.
+    numbers: Sequence[float]  # Each rank's.
 
 
 class Pipes:
@@ -57,14 +78,14 @@ class Pipes:
                 raise NoAnswerError(list(set(self._sender_of.values()) - set(frames)), True)
             for descriptor, _ in ready:
                 poller.unregister(descriptor)
-                frames[self._sender_of[descriptor]] = os.read(descriptor, FRAME_BYTES)
+                frames[self._sender_of[descriptor]] = os.read(descriptor, len(frame))
             if closed := [rank for rank, received in frames.items() if not received]:
                 raise NoAnswerError(closed, False)
         return frames
 
 
 class Channel:
-    """Carries objects among `ranks`, over a gloo group or, once `pipes` is set, over those.
+    """Carries values among `ranks`, over a gloo group or, once `pipes` is set, over those.
 
     A single rank needs no group. `store` must be this channel's alone.
     """
@@ -75,9 +96,14 @@ class Channel:
         self.pipes: Pipes | None = None
         self.failure: str | None = None  # Once a rank is lost, every later call raises this.
         self.rounds = 0
-        self._group = group
+        self._group, self._index = group, ranks.index(self.rank)
+        self._room = _FRAME_BYTES - _HEADER.size if len(ranks) <= _FEW_RANKS else 0
         self._store = dist.PrefixStore("zerocore/waiting", store or dist.HashStore())
-        self._last_calls = dict.fromkeys(ranks, "initialize")
+        self._last_calls: list[tuple[Ranks, str]] = [(ranks, "initialize")]
+        self._waiting_in: int | None = None  # The round, while this rank is inside gloo.
+        if group is not None and len(ranks) > 1:
+            watch = {"args": (weakref.ref(self),), "name": "zerocore-roll-call", "daemon": True}
+            threading.Thread(target=_answer_while_waiting, **watch).start()  # type: ignore[arg-type]
 
     @classmethod
     def outside_torch_distributed(cls, ranks: Ranks, name: str) -> "Channel":
@@ -85,86 +111,122 @@ class Channel:
         if len(ranks) == 1:
             return cls(ranks)
         store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        group = dist.ProcessGroupGloo(
-            store, ranks.index(dist.get_rank()), len(ranks), get_timeout()
-        )
-        return cls(ranks, group, store)
+        index = ranks.index(dist.get_rank())
+        return cls(ranks, dist.ProcessGroupGloo(store, index, len(ranks), get_timeout()), store)
 
-    def all_gather_object(
-        self, call: str, value: Any, timeout: float | None = None
-    ) -> dict[int, Any]:
-        """Each rank's value. `call` is what this rank is doing, in the user's words."""
+    def all_gather_object(self, call: str, value: Any) -> dict[int, Any]:
+        """Each rank's value."""
+        return by_rank(self.exchange(call, value).values)
+
+    def all_gather_number(self, call: str, number: float) -> Sequence[float]:
+        """Each rank's number."""
+        return self.exchange(call, None, number).numbers
+
+    def exchange(
+        self, call: str, value: Any, number: float = 0.0, timeout: float | None = None
+    ) -> Received:
+        """One round. `call` is what this rank is doing, in the user's words."""
         if self._group is None:
-            return {self.rank: value}
+            return Received([(self.ranks, value)], [number])
         if self.failure is not None:
             raise RankLostError(self.failure)
+        self.rounds += 1
+        mine = encode([call, value])
         try:
-            received = self.exchange(pickle.dumps((call, value)), timeout)
+            messages, numbers = self._exchange(
+                mine, number, timeout or get_timeout().total_seconds()
+            )
         except NoAnswerError as error:
             self.failure = self._describe_loss(call, error)
             raise RankLostError(self.failure) from error.__cause__
         except KeyboardInterrupt:
             self.failure = f"Rank {self.rank} was interrupted in {call}. Restart the job."
             raise
-        values = {}
-        for rank, data in zip(self.ranks, received, strict=True):
-            self._last_calls[rank], values[rank] = pickle.loads(data)
-        return values
+        decoded = [(r, (call, value) if data == mine else decode(data)) for r, data in messages]
+        self._last_calls = [(ranks, their_call) for ranks, (their_call, _) in decoded]
+        return Received([(ranks, their_value) for ranks, (_, their_value) in decoded], numbers)
 
-    def exchange(self, message: bytes, timeout: float | None = None) -> list[bytes]:
-        """Everyone's bytes, in the order of `ranks`. Raises NoAnswerError."""
-        self.rounds += 1
-        timeout = timeout or get_timeout().total_seconds()
-        frame = _LENGTH.pack(len(message)) + message[:_BODY_BYTES].ljust(_BODY_BYTES)
+    def raise_if_rank_lost(self, error: RuntimeError) -> None:
+        """Name the rank, if a collective has failed for want of one. In a replay no round does."""
+        timed_out = bool(_LATE.search(str(error)))
+        if self.failure is None and (timed_out or _LOST.search(str(error))):
+            self.rounds += 1  # The ranks that are still there answer from here, or from that round.
+            call = by_rank(self._last_calls)[self.rank]
+            self.failure = self._describe_loss(
+                call, NoAnswerError(*self._hold_roll_call(timed_out))
+            )
+        if self.failure is not None:
+            raise RankLostError(self.failure) from error
+
+    def _exchange(
+        self, message: bytes, number: float, timeout: float
+    ) -> tuple[list[tuple[Ranks, bytes]], list[float]]:
+        header = _HEADER.pack(number, len(message), xxhash.xxh3_64_intdigest(message))
+        frame = header + message[: self._room].ljust(self._room)
         if self.pipes is None:
             frames = self._all_gather(frame, timeout)
         else:
-            by_rank = self.pipes.exchange(frame, timeout)
-            frames = [by_rank.get(rank, frame) for rank in self.ranks]
+            theirs = self.pipes.exchange(frame, timeout)
+            joined = b"".join(theirs.get(rank, frame) for rank in self.ranks)
+            frames = np.frombuffer(joined, np.uint8).reshape(len(self.ranks), -1)
 
-        lengths = [_LENGTH.unpack_from(frame)[0] for frame in frames]
-        if max(lengths) <= _BODY_BYTES:
-            bodies = [frame[_LENGTH.size :] for frame in frames]
-        else:
+        numbers = np.frombuffer(frames[:, _NUMBER_BYTES].tobytes(), "<f8").tolist()
+        digests = slice(_LENGTH_BYTES.start, _HEADER.size)
+        if frames[:, digests].tobytes() == header[digests] * len(self.ranks):
+            return [(self.ranks, message)], numbers
+        lengths = np.frombuffer(frames[:, _LENGTH_BYTES].tobytes(), "<u4").tolist()
+        bodies = frames[:, _HEADER.size :]
+        if max(lengths) > self._room:
             bodies = self._all_gather(message.ljust(max(lengths)), timeout)
-        return [body[:length] for body, length in zip(bodies, lengths, strict=True)]
+        senders = defaultdict(list)
+        for rank, body, length in zip(self.ranks, bodies, lengths, strict=True):
+            senders[body[:length].tobytes()].append(rank)
+        return [(tuple(ranks), data) for data, ranks in senders.items()], numbers
 
-    def _all_gather(self, data: bytes, timeout: float) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        everyone = torch.empty(len(self.ranks), len(data), dtype=torch.uint8, device="cpu")
-        # The group's own method, since this wait's limit may differ from the group's.
-        work = self._group.allgather(list(everyone), mine, timedelta(seconds=timeout))
-        started = time.monotonic()
+    def _all_gather(self, data: bytes, timeout: float) -> np.ndarray:
+        """A row for each rank, by Bruck's algorithm: log2(ranks) hops, where gloo's takes ranks."""
+        size, index, started = len(self.ranks), self._index, time.monotonic()
+        rows = np.empty((size, len(data)), np.uint8)  # Row k is for the k-th rank after this one.
+        rows[0] = np.frombuffer(data, np.uint8)
+        self._waiting_in = self.rounds
         try:
-            with suppress(RuntimeError):  # A real failure is raised again by the second wait.
-                work.wait(_ROLL_CALL)
-            if not work.is_completed():
-                self._answer_roll_call()
-            work.wait()
+            for known in (2**hop for hop in range((size - 1).bit_length())):
+                count = min(known, size - known)
+                incoming, outgoing = map(torch.from_numpy, (rows[known:][:count], rows[:count]))
+                receiving = self._group.recv([incoming], (index + known) % size, 0)
+                for work in (self._group.send([outgoing], (index - known) % size, 0), receiving):
+                    work.wait(timedelta(seconds=max(started + timeout - time.monotonic(), 0.01)))
         except RuntimeError as error:
-            timed_out = time.monotonic() - started >= timeout
-            raise NoAnswerError(self._absent_ranks(), timed_out) from error
-        return [row.tobytes() for row in everyone.numpy()]
+            timed_out = time.monotonic() - started >= 0.99 * timeout
+            raise NoAnswerError(*self._hold_roll_call(timed_out)) from error
+        finally:
+            self._waiting_in = None
+        return np.concatenate([rows[size - index :], rows[: size - index]])
 
     def _answer_roll_call(self) -> None:
         self._store.set(str(self.rank), str(self.rounds))
 
-    def _absent_ranks(self) -> list[int]:
+    def _hold_roll_call(self, timed_out: bool) -> tuple[list[int], bool]:
+        """The ranks that are not in this round, and whether some rank has run out of time."""
+        store = self._store
         try:
             self._answer_roll_call()
-            time.sleep(3 * _ROLL_CALL.total_seconds())
-            return [
+            if timed_out:  # That closed its connections, which its peers see as an exit.
+                store.set("timed out", "")
+            time.sleep(3 * _ROLL_CALL_SECONDS)
+            absent = [
                 rank
                 for rank in self.ranks
-                if not self._store.check([str(rank)])
-                or int(self._store.get(str(rank))) < self.rounds
+                if not store.check([str(rank)]) or int(store.get(str(rank))) < self.rounds
             ]
+            return absent, timed_out or (bool(absent) and store.check(["timed out"]))
         except RuntimeError:  # The store has gone with the process that held it.
-            return []
+            return [], timed_out
 
     def _describe_loss(self, call: str, error: NoAnswerError) -> str:
+        last_calls = by_rank(self._last_calls)
         absent = " and ".join(
-            f"rank {rank} (last known call: {self._last_calls[rank]})" for rank in error.ranks
+            f"rank {rank} (last known call: {last_calls[rank]})" for rank in error.ranks
         )
         here = f"Rank {self.rank} is in {call}, but"
         if error.timed_out:
@@ -180,3 +242,23 @@ class Channel:
             f"{here} {absent} has exited. If it did not fail, it made fewer calls than this "
             "rank: give all ranks the same number of batches, and save on all of them."
         )
+
+
+def by_rank(values: Sequence[tuple[Ranks, Any]]) -> dict[int, Any]:
+    """`Received.values`, with an item for each rank, in the order of ranks."""
+    if len(values) == 1:
+        return dict.fromkeys(*values[0])
+    return dict(sorted((rank, value) for ranks, value in values for rank in ranks))
+
+
+def _answer_while_waiting(reference: weakref.ref[Channel]) -> None:
+    """A thread's work, since a wait in gloo cannot be interrupted without closing the group."""
+    seen = answered = None
+    while (channel := reference()) is not None and channel.failure is None:
+        waiting_in = channel._waiting_in
+        if waiting_in is not None and waiting_in == seen != answered:
+            answered = waiting_in
+            with suppress(RuntimeError):  # The store has gone.
+                channel._answer_roll_call()
+        seen, channel = waiting_in, None
+        time.sleep(_ROLL_CALL_SECONDS)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from zerocore.accelerator import get_accelerator
+from zerocore.comm.channel import Channel
 from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.comm.order import Order
 from zerocore.comm.world import Ranks
@@ -37,11 +38,18 @@ class Handle(Generic[Output]):
     output: Output
     work: Work | None = None  # None: it is complete already.
     input: torch.Tensor | None = None
+    channel: Channel | None = None  # Of its ranks, to name one that is lost.
 
     def wait(self) -> Output:
         """The output, ready for the current stream to read."""
-        if self.work is not None:
-            self.work.wait()
+        try:
+            # Once a rank is lost this may never end, and only cleaning up still asks.
+            if self.work is not None and not (self.channel and self.channel.failure):
+                self.work.wait()
+        except RuntimeError as error:
+            if self.channel is not None:
+                self.channel.raise_if_rank_lost(error)
+            raise
         return self.output
 
 
@@ -51,10 +59,17 @@ class Collectives:
     #: Whether a rank can all-gather registered shards without its peers' help.
     is_one_sided = False
 
-    def __init__(self, order: Order, process_groups: Mapping[Ranks, dist.ProcessGroup]) -> None:
+    def __init__(
+        self,
+        order: Order,
+        process_groups: Mapping[Ranks, dist.ProcessGroup],
+        reduce_groups: Mapping[Ranks, dist.ProcessGroup] | None = None,
+    ) -> None:
+        """With `reduce_groups`, a prefetched all-gather does not queue behind a reduce-scatter."""
         self.order = order
         self.device = get_accelerator().device()
         self._process_groups = process_groups
+        self._reduce_groups = process_groups if reduce_groups is None else reduce_groups
         self._select(order.ranks)
 
     @property
@@ -93,7 +108,7 @@ class Collectives:
             return Handle(output)
         buffers = as_bytes(output), as_bytes(shard)
         work = all_gather_single(*buffers, group=self._process_group, async_op=True)
-        return Handle(output, work, shard)
+        return Handle(output, work, shard, self.order.channel)
 
     def gradient_buffer(
         self, spans: Sequence[range], shards: Sequence[range], dtype: torch.dtype
@@ -106,22 +121,23 @@ class Collectives:
         return None
 
     def reduce_scatter(
-        self, buffer: GradientBuffer, senders: Mapping[int, Any]
+        self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:
         """Sum the gradients of `senders`. The output's parts add up to this rank's shard.
 
-        `senders` has what `describe` gave on each of them. Any other rank's buffer is left alone.
+        `senders` has what `describe` gave on each of them. Unless `is_packed`, this rank's
+        buffer is left alone, and it adds nothing.
         """
-        packed = buffer.take()[0] if self.order.rank in senders else None
+        packed = buffer.take()[0] if is_packed else None
         if packed is None:
             packed = self.empty(buffer.numel, buffer.dtype).zero_()
         if buffer.is_replicated or self.is_alone:
-            return Handle([packed], self.all_reduce(packed).work)
+            return Handle([packed], self.all_reduce(packed).work, None, self.order.channel)
         if not buffer.is_in_rank_order:
             packed = torch.cat([packed[shard.start : shard.stop] for shard in buffer.shards])
         output = self.empty(len(buffer.shards[0]), buffer.dtype)
-        work = reduce_scatter_single(output, packed, group=self._process_group, async_op=True)
-        return Handle([output], work, packed)
+        work = reduce_scatter_single(output, packed, group=self._reduce_group, async_op=True)
+        return Handle([output], work, packed, self.order.channel)
 
     def all_reduce(self, buffer: torch.Tensor) -> Handle[torch.Tensor]:
         """Replace every rank's buffer with their sum."""
@@ -168,6 +184,7 @@ class Collectives:
     def _select(self, ranks: Ranks) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(self.order.rank)
         self._process_group = self._process_groups.get(ranks)
+        self._reduce_group = self._reduce_groups.get(ranks)
         assert self._process_group is not None or self.size == 1
 
 

@@ -39,6 +39,7 @@ class Communicators:
         self._pid = os.getpid()
         self._gloo_groups: dict[Ranks, dist.ProcessGroup] = {}  # For messages.
         self._device_groups: dict[Ranks, dist.ProcessGroup] = {}  # For buffers.
+        self._reduce_groups: dict[Ranks, dist.ProcessGroup] = {}  # For those of reduce-scatters.
         self._orders: dict[Ranks, Order] = {}
         self._links: dict[Ranks, HostLink | None] = {}
         self._serving_at_exit: list[Order] = []
@@ -73,11 +74,14 @@ class Communicators:
         """
         accelerator, groups = get_accelerator(), self._device_groups
         backend = accelerator.communication_backend_name()
-        self._make_groups(groups, backend, [order.ranks, *subgroups], callers or self.world)
+        wanted, callers = [order.ranks, *subgroups], callers or self.world
+        self._make_groups(groups, backend, wanted, callers)
         if link is not None and link.arenas:
             return SharedMemoryCollectives(order, groups, link.arenas)
-        kind = GlooCollectives if accelerator.device().type == "cpu" else Collectives
-        return kind(order, groups)
+        if accelerator.device().type == "cpu":
+            return GlooCollectives(order, groups)
+        self._make_groups(self._reduce_groups, backend, wanted, callers)
+        return Collectives(order, groups, self._reduce_groups)
 
     def choose_transport(self, order: Order, same_host: bool) -> HostLink | None:
         """Switch the order's rounds to pipes if that is wanted and possible, and else to gloo."""

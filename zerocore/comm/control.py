@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from zerocore import errors
 from zerocore.comm.channel import Channel
 from zerocore.comm.order import Order
 from zerocore.comm.world import name_ranks
@@ -34,15 +35,23 @@ class Control:
 
     def all_gather_object(self, value: Any) -> dict[int, Any]:
         """Each rank's value, in the order of ranks."""
-        values = {self.rank: value}
-        for dimension in self.dimensions:
+        if not self.dimensions:
+            return {self.rank: value}
+        values = self.dimensions[0].all_gather_object(self.call, value)
+        for dimension in self.dimensions[1:]:
             rows = dimension.all_gather_object(self.call, values).values()
-            values = {rank: each for row in rows for rank, each in row.items()}
-        return dict(sorted(values.items()))
+            values = dict(sorted(item for row in rows for item in row.items()))
+        return values
+
+    def sum(self, number: float) -> float:
+        """The sum of the ranks' numbers, with the same bits on all."""
+        for dimension in self.dimensions:
+            number = sum(dimension.all_gather_number(self.call, number))
+        return number
 
     def barrier(self) -> None:
         """Wait until all ranks are here."""
-        self.all_gather_object(None)
+        self.sum(0)
 
     def run(self, work: Callable[[], Result]) -> Result:
         """This rank's result of `work`. If it raises on any rank, this raises on all."""
@@ -51,15 +60,15 @@ class Control:
         return results[0]
 
     def run_and_gather(self, work: Callable[[], Result]) -> dict[int, Result]:
-        """As `run`, but with each rank's result."""
+        """As `run`, but with each rank's result, which `encode` must take."""
         result = failure = cause = None
         try:
             result = work()
         except Exception as error:
             if isinstance(error, ZerocoreError):
-                failure = type(error), str(error)
+                failure = type(error).__name__, str(error)
             else:
-                failure = ZerocoreError, f"{type(error).__name__}: {error}"
+                failure = "ZerocoreError", f"{type(error).__name__}: {error}"
             cause = error
         outcomes = self.all_gather_object((result, failure))
 
@@ -75,7 +84,7 @@ class Control:
             f"{self.call} failed on {name_ranks(ranks)}: {reason}" if len(outcomes) > 1 else reason
             for (_, reason), ranks in ranks_with.items()
         ]
-        kind = self.error or next(iter(ranks_with))[0]
+        kind = self.error or getattr(errors, next(iter(ranks_with))[0], ZerocoreError)
         raise kind("\n".join(lines[:_MOST_REASONS])) from cause
 
     def for_background_threads(self) -> "Control":

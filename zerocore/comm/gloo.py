@@ -36,7 +36,7 @@ class GlooCollectives(Collectives):
             dist.broadcast(as_bytes(part), rank, group=self._process_group, async_op=True)
             for rank, part in zip(self.ranks, parts, strict=True)
         ]
-        return Handle(output, _AllOf(works))
+        return Handle(output, _AllOf(works), None, self.order.channel)
 
     def gradient_buffer(
         self, spans: Sequence[range], shards: Sequence[range], dtype: torch.dtype
@@ -45,17 +45,17 @@ class GlooCollectives(Collectives):
         return GradientBuffer(spans, shards, dtype, self.empty, unsent, on_host=True)
 
     def reduce_scatter(
-        self, buffer: GradientBuffer, senders: Mapping[int, Any]
+        self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:
         if not buffer.unsent:
-            return super().reduce_scatter(buffer, senders)
+            return super().reduce_scatter(buffer, is_packed, senders)
         me, length, dtype = self.order.rank, len(buffer.unsent), buffer.dtype
-        packed, own = buffer.take() if me in senders else (None, None)
+        packed, own = buffer.take() if is_packed else (None, None)
         if self.is_alone:
             return Handle(self._with_own_part([], own, senders))
 
-        if packed is None:  # A sender's other shards may hold only padding.
-            packed = self.empty(buffer.numel if me in senders else 0, dtype)
+        if packed is None:  # A sender may have no gradient, or none outside its own shard.
+            packed = self.empty(buffer.numel if me in senders else 0, dtype).zero_()
         elif not buffer.is_in_rank_order:
             others = (shard for shard in buffer.shards if shard != buffer.unsent)
             starts = (start_in_buffer(shard, buffer.unsent) for shard in others)
@@ -68,7 +68,8 @@ class GlooCollectives(Collectives):
         work = dist.all_to_all_single(
             *buffers, incoming, outgoing, group=self._process_group, async_op=True
         )
-        return Handle(self._with_own_part([*received.view(-1, length)], own, senders), work, packed)
+        parts = self._with_own_part([*received.view(-1, length)], own, senders)
+        return Handle(parts, work, packed, self.order.channel)
 
     def _with_own_part(
         self, parts: list[Part], own: Part | None, senders: Mapping[int, Any]

@@ -14,24 +14,27 @@ A rank that needs its peers sends one message on the host and receives everyone'
 3. An `all_gather_object` needs all ranks. If all wait in different calls, all raise.
 
 Round k holds each rank's k-th message, so the order depends on the program and never on timing.
+A pass that repeats itself needs no round for each task; see Note [Recorded passes].
 """
 
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-from zerocore.comm.channel import Channel
+from zerocore.comm.channel import Channel, by_rank
+from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
 from zerocore.comm.world import Ranks, name_ranks
-from zerocore.errors import RankMismatchError
+from zerocore.errors import RankLostError, RankMismatchError
 from zerocore.phases import phase
 
-#: Launches a task on this rank. It gets the payloads of the ranks that asked for it.
-Launch = Callable[[Mapping[int, Any]], None]
+#: Launches a task. It is told whether this rank asked, and the payloads of the ranks that take an
+#: active part: those that asked, or in a replay all, with None.
+Launch = Callable[[bool, Mapping[int, Any]], None]
 
 _ALL_RANKS = -1  # Every bit is set.
 
@@ -46,16 +49,51 @@ class Priority(IntEnum):
     OBJECTS = 4
 
 
+class Pass(IntEnum):
+    """What a rank asks for a task in."""
+
+    NONE = 0  # Then it begins no recording.
+    TRAINING_FORWARD = 1
+    INFERENCE_FORWARD = 2
+    BACKWARD = 3
+
+
 class Message(NamedTuple):
     """What one rank says in one round."""
 
     priority: int
     call: str  # What the rank is doing, in the user's words.
     payload: Any = None
-    task: Hashable = None
+    task: str = ""
     position: int = 0  # Orders the tasks of one priority.
     members: int = 0  # A bit for each rank of the task.
+    bits: int = 0
+    in_pass: int = Pass.NONE
     reason: str = ""  # For the call, to show if the ranks' calls differ.
+    report: Mapping[int, int] | None = None  # Of the replay since the last round.
+    forgets: bool = False  # Whether recordings may name tasks that this rank no longer has.
+
+
+class _Task(NamedTuple):
+    launch: weakref.WeakMethod[Launch]
+    take_bits: weakref.WeakMethod[Callable[[int], None]] | None
+    members: int
+    everyone: Mapping[int, None]
+
+
+class _Local(NamedTuple):
+    """A task with its object kept alive, since a replay must find it on every rank."""
+
+    launch: Launch
+    take_bits: Callable[[int], None] | None
+    everyone: Mapping[int, None]
+
+
+class _Round(NamedTuple):
+    priority: int  # The highest.
+    launched: list[str]
+    messages: list[tuple[Ranks, Message]]
+    numbers: Sequence[float]
 
 
 class Order:
@@ -64,33 +102,67 @@ class Order:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.ranks, self.rank = channel.ranks, channel.rank
-        self._tasks: dict[Hashable, tuple[weakref.WeakMethod[Launch], int]] = {}
+        self._tasks: dict[str, _Task] = {}
+        self._everyone: dict[Ranks, dict[int, None]] = {}
         self._serials = itertools.count()
-        self._after_backward: set[int] = set()  # Ranks, since the last `all_gather_object`.
+        self._after_backward: set[Ranks] = set()  # Since the last `all_gather_object`.
         self._in_use: list[object] = []
+        self._recordings = Recordings()
+        self._first: Message | None = None  # That began the pass, if one is under way.
+        self._recorded: list[Entry] | None = None  # Its tasks, unless it cannot be replayed.
+        self._replay: Replay | None = None
+        self._forgets = False
 
     def next_serial(self) -> int:
         """A number for naming tasks, the same on all ranks if they all ask at the same points."""
         return next(self._serials)
 
-    def register(self, task: Hashable, ranks: Ranks, launch: Launch) -> None:
-        """Take part in `task` whenever one of `ranks` asks, while the method's object lives."""
-        tasks = self._tasks
-        members = _ALL_RANKS if len(ranks) == len(self.ranks) else sum(1 << r for r in ranks)
-        tasks[task] = weakref.WeakMethod(launch, lambda _: tasks.pop(task, None)), members
+    def register(
+        self,
+        task: str,
+        ranks: Ranks,
+        launch: Launch,
+        take_bits: Callable[[int], None] | None = None,
+    ) -> None:
+        """Take part in `task` whenever one of `ranks` asks, while the methods' object lives.
 
-    def request(self, task: Hashable, backward: bool, position: int, payload: Any = None) -> None:
-        """Return once `task` has been launched, serving the peers meanwhile."""
+        `take_bits` gets the or of the requests' bits, at the latest when the pass ends.
+        """
+        tasks = self._tasks
+        if ranks not in self._everyone:
+            self._everyone[ranks] = dict.fromkeys(ranks)
+        tasks[task] = _Task(
+            weakref.WeakMethod(launch, lambda _: tasks.pop(task, None)),
+            None if take_bits is None else weakref.WeakMethod(take_bits),
+            _ALL_RANKS if len(ranks) == len(self.ranks) else sum(1 << rank for rank in ranks),
+            self._everyone[ranks],
+        )
+
+    def request(
+        self,
+        task: str,
+        backward: bool,
+        position: int,
+        in_pass: Pass,
+        bits: int = 0,
+        payload: Any = None,
+    ) -> None:
+        """Return once `task` has been launched, serving the peers meanwhile.
+
+        A task that needs a `payload` from its peers is never replayed.
+        """
         priority = Priority.BACKWARD_TASK if backward else Priority.FORWARD_TASK
-        call, members = "backward" if backward else "forward", self._tasks[task][1]
-        message = Message(int(priority), call, payload, task, position, members)
-        while task not in self._play_round(message).launched:
-            pass
+        call, members = "backward" if backward else "forward", self._tasks[task].members
+        message = Message(priority, call, payload, task, position, members, bits, in_pass)
+        while self._replay is None or not self._replay.is_ahead(task):
+            if task in self._play_round(message).launched:
+                return
+        self._advance_replay(task, bits)
 
     def end_pass(self, backward: bool) -> None:
         """Serve the peers until none needs anything more in this pass."""
         priority = Priority.BACKWARD_END if backward else Priority.FORWARD_END
-        message = Message(int(priority), "backward" if backward else "forward")
+        message = Message(priority, "backward" if backward else "forward")
         while self._play_round(message).priority != priority:
             pass
 
@@ -98,55 +170,134 @@ class Order:
         self, call: str, value: Any, timeout: float | None = None, reason: str = ""
     ) -> dict[int, Any]:
         """Serve the peers until all have made the same `call`, and return each rank's value."""
-        message = Message(int(Priority.OBJECTS), call, value, reason=reason)
-        while (outcome := self._play_round(message, timeout)).priority != Priority.OBJECTS:
-            pass
-        after_backward, self._after_backward = self._after_backward, set()
-        if any(other.call != call for other in outcome.messages.values()):
-            raise RankMismatchError(_describe_mismatch(outcome.messages, after_backward))
-        return {rank: other.payload for rank, other in outcome.messages.items()}
+        messages = self._exchange_objects(
+            Message(Priority.OBJECTS, call, value, reason=reason), timeout
+        ).messages
+        return by_rank([(ranks, message.payload) for ranks, message in messages])
+
+    def all_gather_number(self, call: str, number: float) -> Sequence[float]:
+        """The same for a number, which takes no work for each rank."""
+        return self._exchange_objects(Message(Priority.OBJECTS, call), None, number).numbers
 
     def barrier(self, call: str, reason: str = "") -> None:
         """Serve the peers until all have made the same `call`."""
-        self.all_gather_object(call, None, reason=reason)
+        self._exchange_objects(Message(Priority.OBJECTS, call, reason=reason), None)
+
+    def withdraw(self, tasks: Container[str]) -> None:
+        """Take back the bits sent for these tasks in a replay that an exception has cut short."""
+        if (replay := self._replay) is not None:
+            own = [index for index, entry in enumerate(replay.entries) if entry.task in tasks]
+            if own and self.channel.failure is None:
+                self._advance_replay()
+                replay.report.update(dict.fromkeys(own, NOT_ASKED))
+
+    def forget_recordings(self) -> None:
+        """Drop them, as this rank has given up some tasks. Its peers follow at the next round."""
+        self._recordings, self._recorded, self._forgets = Recordings(), None, True
 
     def keep_until_next_round(self, buffer: object) -> None:
         """Keep `buffer` alive until the peers have finished launching the current task."""
         self._in_use.append(buffer)
 
-    def _play_round(self, message: Message, timeout: float | None = None) -> "_Round":
+    def _exchange_objects(
+        self, message: Message, timeout: float | None, number: float = 0.0
+    ) -> _Round:
+        while (outcome := self._play_round(message, timeout, number)).priority != Priority.OBJECTS:
+            pass
+        after_backward, self._after_backward = self._after_backward, set()
+        if any(other.call != message.call for _, other in outcome.messages):
+            after = {rank for ranks in after_backward for rank in ranks}
+            raise RankMismatchError(_describe_mismatch(by_rank(outcome.messages), after))
+        return outcome
+
+    def _play_round(
+        self, message: Message, timeout: float | None = None, number: float = 0.0
+    ) -> _Round:
+        if self._replay is not None:
+            self._advance_replay()
+            message = message._replace(report=self._replay.report or None)
+        if self._forgets:
+            message, self._forgets = message._replace(forgets=True), False
         with phase("communication"):
-            received = self.channel.all_gather_object(message.call, tuple(message), timeout)
+            values, numbers = self.channel.exchange(message.call, list(message), number, timeout)
         self._in_use.clear()
-        messages = {rank: Message(*fields) for rank, fields in received.items()}
-        for rank, other in messages.items():
-            if other.priority == Priority.BACKWARD_END:
-                self._after_backward.add(rank)
+        messages = [(ranks, Message(*fields)) for ranks, fields in values]
+        self._after_backward.update(r for r, m in messages if m.priority == Priority.BACKWARD_END)
+        priority = min(other.priority for _, other in messages)
+        chosen = disjoint_tasks(other for _, other in messages if other.priority == priority)
 
-        priority = min(other.priority for other in messages.values())
-        launched = disjoint_tasks(m for m in messages.values() if m.priority == priority)
-        for task in launched:
-            if task in self._tasks and (launch := self._tasks[task][0]()) is not None:
-                # Its buffers outlive whatever mode the script is in while it serves.
-                with torch.inference_mode(False):
-                    launch({rank: m.payload for rank, m in messages.items() if m.task == task})
-        return _Round(priority, launched, messages)
+        if self._replay is not None:
+            self._end_replay(self._replay, messages, priority)
+        if any(other.forgets for _, other in messages):
+            self._recordings, self._recorded = Recordings(), None
+        self._follow_pass(chosen[0] if chosen else None, priority)
+        if self._replay is not None:
+            return _Round(priority, [], messages, numbers)
+        for each in chosen:
+            self._launch(each, [(r, m) for r, m in messages if m.task == each.task])
+        return _Round(priority, [each.task for each in chosen], messages, numbers)
+
+    def _follow_pass(self, first: Message | None, priority: int) -> None:
+        """Begin a recording or a replay with a pass's first task, and end one with the pass."""
+        if first is None:
+            if self._first is not None and self._recorded and priority == self._first.priority + 1:
+                self._recordings.record((self._first.task, self._first.in_pass), self._recorded)
+            self._first = self._recorded = None
+        elif self._first is None and first.in_pass != Pass.NONE:
+            self._first, start = first, (first.task, first.in_pass)
+            entries = self._recordings.trusted(start)
+            self._replay, self._recorded = (Replay(start, entries), None) if entries else (None, [])
+        elif self._first is not None and priority != self._first.priority:
+            self._recorded = None  # A replay must not bring gradients with forward's priority.
+
+    def _launch(self, chosen: Message, askers: list[tuple[Ranks, Message]]) -> None:
+        bits, local = 0, None
+        for _, message in askers:
+            bits |= message.bits
+        if (task := self._tasks.get(chosen.task)) and (launch := task.launch()):
+            local = _Local(launch, task.take_bits() if task.take_bits else None, task.everyone)
+        if chosen.payload is not None:
+            self._recorded = None
+        if self._recorded is not None:
+            size = len(self.ranks) if chosen.members == _ALL_RANKS else chosen.members.bit_count()
+            self._recorded.append(Entry(chosen.task, size, bits, local))
+        if local is not None:
+            payloads = by_rank([(ranks, message.payload) for ranks, message in askers])
+            if local.take_bits is not None:
+                local.take_bits(bits)
+            # Its buffers outlive whatever mode the script is in while it serves.
+            with torch.inference_mode(False):
+                local.launch(self.rank in payloads, payloads)
+
+    def _advance_replay(self, task: str | None = None, bits: int = 0) -> None:
+        assert self._replay is not None
+        if self.channel.failure is not None:
+            raise RankLostError(self.channel.failure)
+        with torch.inference_mode(False):
+            for entry, is_asked in self._replay.advance(task, bits):
+                entry.local.launch(is_asked, entry.local.everyone)
+
+    def _end_replay(
+        self, replay: Replay, messages: list[tuple[Ranks, Message]], priority: int
+    ) -> None:
+        assert self._first is not None
+        self._replay = None
+        outcome = replay.outcome((len(ranks), each.report or {}) for ranks, each in messages)
+        for entry, bits in zip(replay.entries, outcome, strict=True):
+            if bits > 0 and entry.local is not None and entry.local.take_bits is not None:
+                entry.local.take_bits(bits)
+        needs_more = priority == self._first.priority
+        self._recordings.judge(replay.start, did_fit=not needs_more and NOT_ASKED not in outcome)
 
 
-class _Round(NamedTuple):
-    priority: int  # The highest.
-    launched: list[Hashable]
-    messages: dict[int, Message]
-
-
-def disjoint_tasks(messages: Iterable[Message]) -> list[Hashable]:
+def disjoint_tasks(messages: Iterable[Message]) -> list[Message]:
     """The earliest task, and each later one that has no rank in common with those before it."""
-    tasks, busy = [], 0
+    chosen, busy = [], 0
     for message in sorted(messages, key=lambda each: each.position):
         if message.members and not message.members & busy:
-            tasks.append(message.task)
+            chosen.append(message)
             busy |= message.members
-    return tasks
+    return chosen
 
 
 def _describe_mismatch(messages: Mapping[int, Message], after_backward: set[int]) -> str:

@@ -22,4 +22,4 @@ def global_norm(model: ShardedModel) -> float:
     ]
     # The step's one wait for the device.
     own = torch.stack(shares).sum().item() if shares else 0.0
-    return math.sqrt(sum(model.mesh.control("step").all_gather_object(own).values()))
+    return math.sqrt(model.mesh.control("step").sum(own))

@@ -54,7 +54,10 @@ def check_same_model(
 
 def _check(control: Control, claims: Claims, subject: str, remedy: str) -> None:
     digests = control.all_gather_object(
-        {ranks: hashlib.sha256(repr(lines).encode()).digest() for ranks, lines in claims.items()},
+        {
+            ranks: hashlib.sha256(repr(lines).encode()).hexdigest()
+            for ranks, lines in claims.items()
+        },
     )
     for ranks in sorted(set().union(*digests.values())):
         first = ranks[0]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from zerocore.comm.collectives import Collectives, Handle
+from zerocore.comm.order import Pass
 from zerocore.phases import phase
 from zerocore.zero import params
 from zerocore.zero.grads.local import LocalGradients
@@ -81,7 +82,8 @@ class Bucket:
         self._all_gather: Handle[torch.Tensor] | None = None  # Set while UNSHARDING.
         self._writes = 0
         self._members = len(self.fragments)  # That have not moved to another bucket.
-        self.order.register(("all-gather", key), sharding.ranks, self._serve_all_gather)
+        self._all_gather_task, self.reduce_task = f"all-gather {key[:]}", f"reduce-scatter {key[:]}"
+        self.order.register(self._all_gather_task, sharding.ranks, self._serve_all_gather)
 
     # Taking and giving up parameters
 
@@ -103,7 +105,9 @@ class Bucket:
         buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
         self.grad_shard = GradientShard(store)
         self.local_grads = LocalGradients(plan, buffer, self.grad_shard)
-        self.order.register(("reduce-scatter", self.key), self.group.ranks, self._launch_reduce)
+        self.order.register(
+            self.reduce_task, self.group.ranks, self._launch_reduce, self.grad_shard.add_used
+        )
 
     def follow_store(self) -> None:
         """Point the parameters at the parameter shard, which is new or has moved."""
@@ -127,6 +131,7 @@ class Bucket:
     def close(self) -> None:
         """Free the training state. At stage 3 the parameters stay in the bucket."""
         self.model = self.param_copy = None
+        self.order.forget_recordings()
         # Through the backend from now on, so that a peer may drop its shard at any time.
         self._unshard_group = self._unshard_group.through_backend()
         self.store.free(keep=[PARAM])
@@ -154,14 +159,19 @@ class Bucket:
 
     def unshard(self, backward: bool) -> None:
         """Launch the all-gather of the parameters, unless they are here or on their way."""
+        forward = Pass.TRAINING_FORWARD if torch.is_grad_enabled() else Pass.INFERENCE_FORWARD
+        self._request_all_gather(Pass.BACKWARD if backward else forward)
+
+    def _request_all_gather(self, in_pass: Pass) -> None:
         if self.state is not ShardState.SHARDED:
             return
+        backward = in_pass is Pass.BACKWARD
         with phase("communication"):
             if self.needs_peers:
                 position = -2 * self.position - 1 if backward else self.position
-                self.order.request(("all-gather", self.key), backward, position)
+                self.order.request(self._all_gather_task, backward, position, in_pass)
             else:
-                self._serve_all_gather({self.order.rank: None})
+                self._serve_all_gather(True, {})
 
     def wait_for_unshard(self) -> None:
         """Give the parameters their elements, once the all-gather has been launched."""
@@ -182,8 +192,8 @@ class Bucket:
         if self.views.unsharded is not None:
             return self.views.unsharded
         if all_ranks_call:
-            self._serve_all_gather({self.order.rank: None})
-        self.unshard(backward=False)
+            self._serve_all_gather(True, {})
+        self._request_all_gather(Pass.NONE)
         return self._wait_for_all_gather()
 
     def _wait_for_all_gather(self) -> torch.Tensor:
@@ -193,8 +203,8 @@ class Bucket:
         self.state = ShardState.SHARDED
         return unsharded
 
-    def _serve_all_gather(self, askers: Mapping[int, Any]) -> None:
-        if self.order.rank in askers:
+    def _serve_all_gather(self, is_asked: bool, askers: Mapping[int, Any]) -> None:
+        if is_asked:
             self._all_gather, self.state = self._launch_all_gather(), ShardState.UNSHARDING
         elif any(rank in askers for rank in self._unshard_group.ranks):
             self._launch_all_gather().wait()
@@ -214,24 +224,25 @@ class Bucket:
 
     # Gradients and the update
 
-    def reduce_grads(self, indices: Iterable[int], factor: float) -> None:
+    def reduce_grads(self, indices: Iterable[int], factor: float, in_pass: Pass) -> None:
         """Launch the reduce-scatter of these parameters' `.grad`, and of any local sum."""
         buffer = self.local_grads.pack(indices, factor)
         if not buffer.packed:
             return
-        payload = buffer.packed, self.group.describe(buffer)
+        description = self.group.describe(buffer)
         if self.group.is_alone:
-            self._launch_reduce({self.order.rank: payload})
+            self.grad_shard.add_used(buffer.packed)
+            self._launch_reduce(True, {self.order.rank: description})
         else:
-            self.order.request(("reduce-scatter", self.key), True, -2 * self.position, payload)
+            position = -2 * self.position
+            self.order.request(
+                self.reduce_task, True, position, in_pass, buffer.packed, description
+            )
 
-    def _launch_reduce(self, senders: Mapping[int, Any]) -> None:
+    def _launch_reduce(self, is_asked: bool, senders: Mapping[int, Any]) -> None:
         assert self.model is not None
-        for packed, _ in senders.values():
-            self.grad_shard.used |= packed
-        descriptions = {rank: description for rank, (_, description) in senders.items()}
         with phase("communication"):
-            handle = self.group.reduce_scatter(self.local_grads.buffer, descriptions)
+            handle = self.group.reduce_scatter(self.local_grads.buffer, is_asked, senders)
         self.model.reducer.track(self, handle)
 
     def used_fragments(self) -> Iterator[Fragment]:

@@ -51,6 +51,7 @@ class Buffer(NamedTuple):
     category: Category  # Under which it is counted.
     tier: Tier = Tier.DEVICE
     is_pinned: bool = False
+    is_transient: bool = False  # Whether it is freed after each update.
 
     @property
     def nbytes(self) -> int:
@@ -129,6 +130,12 @@ class Store:
         """Undo `offload`."""
         while self._offloaded:
             self._reallocate(self._offloaded.popitem()[0])
+
+    def free_transient(self) -> None:
+        """Let go of the buffers that last only until an update."""
+        for name in [name for name in self._tensors if self.declared[name].is_transient]:
+            del self._tensors[name]
+            self._views.pop(name, None)
 
     def free(self, keep: Iterable[str] = ()) -> None:
         """Let go of all buffers but these."""

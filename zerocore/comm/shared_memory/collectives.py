@@ -78,10 +78,10 @@ class SharedMemoryCollectives(GlooCollectives):
         return own_arena().offset_of(buffer.flat)
 
     def reduce_scatter(
-        self, buffer: GradientBuffer, senders: Mapping[int, Any]
+        self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:
         shard, me, dtype = buffer.shards[self.index], self.order.rank, buffer.dtype
-        packed, own = buffer.take() if me in senders else (None, None)
+        packed, own = buffer.take() if is_packed else (None, None)
         if not self.is_alone:
             self.order.keep_until_next_round(packed)
         parts: list[Part] = []

@@ -146,8 +146,9 @@ class ZenFlow(ShardOptimizer):
                 weight = Fraction(1, fragment.bucket.group.size * fragment.copies)
                 voters += weight
                 ayes += weight * selection.votes(self.position.window_length)
-        tallies = self.model.mesh.control("step").all_gather_object((ayes, voters)).values()
-        all_ayes, all_voters = map(sum, zip(*tallies, strict=True))
+        tallies = self.model.mesh.control("step").all_gather_object((str(ayes), str(voters)))
+        columns = zip(*tallies.values(), strict=True)
+        all_ayes, all_voters = (sum(map(Fraction, column)) for column in columns)
         return all_ayes >= Fraction(str(self.config.auto_ratio)) * all_voters
 
     def _has_pending_work(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from zerocore.comm.collectives import Handle
-from zerocore.comm.order import Order
+from zerocore.comm.order import Order, Pass
 from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
@@ -111,7 +111,7 @@ class Reducer:
         self.visible.hide()
         for plan, bucket in reversed(self._buckets.items()):
             self._policy.take(plan)
-            bucket.reduce_grads(range(len(plan.infos)), share / plan.placement.divisor)
+            bucket.reduce_grads(range(len(plan.infos)), share / plan.placement.divisor, Pass.NONE)
 
     def track(self, bucket: Bucket, handle: Handle[list[Part]]) -> None:
         """Add a reduce-scatter's output to the shard, now or once a later one is launched."""
@@ -141,6 +141,7 @@ class Reducer:
     def clear(self) -> None:
         """Forget all gradients."""
         self.visible.hide()
+        self._order.withdraw({bucket.reduce_task for bucket in self._buckets.values()})
         self.drain()
         for plan, bucket in self._buckets.items():
             bucket.local_grads.discard(self._policy.take(plan))
@@ -170,8 +171,10 @@ class Reducer:
         if bucket.plan.sharding.reshards:
             scheduler.policy.done_with(bucket)
         factor = self._factor(bucket)
-        take = bucket.reduce_grads if self.is_reducing else bucket.local_grads.accumulate
-        take(self._policy.take(bucket.plan), factor)
+        if self.is_reducing:
+            bucket.reduce_grads(self._policy.take(bucket.plan), factor, Pass.BACKWARD)
+        else:
+            bucket.local_grads.accumulate(self._policy.take(bucket.plan), factor)
 
     def _factor(self, bucket: Bucket) -> float:
         """The one divisor: it turns this backward's gradient into its share of the step's."""

@@ -32,7 +32,7 @@ class GradientShard:
     def add(self, parts: Sequence[Part], are_borrowed: bool) -> None:
         """Add a reduce-scatter's parts. Borrowed ones may change once this returns."""
         self.reclaim()
-        if self.declared.tier is Tier.HOST:
+        if self._store.tier(GRAD) is Tier.HOST:
             self._download(parts, are_borrowed)
             return
         is_copy = self._is_empty and len(parts) == 1
@@ -48,6 +48,10 @@ class GradientShard:
             if landed is not None:
                 self._accumulate([landed])
 
+    def add_used(self, bits: int) -> None:
+        """Note the parameters that some rank has sent a gradient for."""
+        self.used |= bits
+
     def mark_used(self, index: int) -> None:
         """Give an unused parameter a gradient of zeros, for the caller to edit."""
         self.reclaim()
@@ -61,6 +65,7 @@ class GradientShard:
         self.used_before |= self.used
         self.used, self._is_empty = 0, True
         self._probes.clear()
+        self._store.free_transient()
 
     def lend(self, wait_for_reader: Callable[[], None]) -> None:
         """Leave the elements as they are until that function has returned."""

@@ -31,7 +31,7 @@ from tests.parity import (
 )
 from zerocore.comm.shared_memory.arena import own_arena
 from zerocore.errors import UnsupportedError, UsageError
-from zerocore.utils import safe_get_full_grad
+from zerocore.utils import safe_get_full_grad, safe_get_local_grad
 from zerocore.zero.store import GRAD
 
 
@@ -212,6 +212,8 @@ def test_destroy_returns_the_memory(ranks, stage, same_host):
         engine, *_ = zerocore.initialize(model=model, optimizer=adamw, config=config)
         engine.backward(engine(torch.arange(9)).mean())
         engine.step()
+        engine.backward(engine(torch.arange(9)).mean())  # So that there is a gradient shard.
+        safe_get_local_grad(model.weight)
         assert held() - start > 2 * weights
         engine.destroy()
         assert held() - start < (1.3 if stage == 1 else 0.8) * weights

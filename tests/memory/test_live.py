@@ -30,9 +30,28 @@ def test_report_agrees_with_the_plan(ranks, stage, offloads, same_host):
     report = ranks(2).run(run)[0]
     planned = zerocore.memory.plan(model, config=config, ranks=2, ranks_per_host=1)
     assert report.host == planned.host
-    assert report.device.total - report.device.activations == planned.device.total
+    assert report.device.gradients == 0  # The update has freed them.
+    lasting = planned.device.total - planned.device.gradients
+    assert report.device.total - report.device.activations == lasting
     assert report.device.optimizer == planned.device.optimizer
     assert "optimizer state" in str(report) and report.to_dict()["device_peak"] > 0
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_gradient_shards_exist_from_backward_to_the_update(ranks, stage):
+    def run():
+        model, sizes = torch.nn.Linear(64, 64, bias=False), []
+        with engine_for(model, config_for(1, stage, 0, False), None) as engine:
+            for _ in range(2):
+                loss = engine(torch.ones(1, 64)).sum()
+                sizes.append(engine.memory_report().device.gradients)
+                engine.backward(loss)
+                zerocore.utils.safe_get_local_grad(model.weight)  # It waits for the reduction.
+                sizes.append(engine.memory_report().device.gradients)
+                engine.step()
+        return sizes
+
+    assert ranks(2).run(run)[0] == [0, 64 * 64 * 4 // (2 if stage else 1)] * 2
 
 
 def test_report_follows_activations_and_local_sums(ranks):

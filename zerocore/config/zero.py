@@ -81,15 +81,21 @@ class ZenFlowConfig(Section):
 
 class ZeroConfig(Section):
     stage: _Stage = works(0, "Stage 1 shards optimizer state, 2 also gradients, 3 also weights.")
-    reduce_bucket_size: PositiveSize = works(500_000_000, "Most elements reduced at once.")
-    allgather_bucket_size: PositiveSize = works(500_000_000, "Most elements all-gathered at once.")
+    reduce_bucket_size: PositiveSize = works(
+        500_000_000, "Most elements reduced at once, but for a stage 3 block on GPUs."
+    )
+    allgather_bucket_size: PositiveSize = works(
+        500_000_000, "Most elements all-gathered at once, with the same exception."
+    )
     overlap_comm: Flag = works(True, "Reduce gradients while backward goes on.")
     compute_grad_norm: Flag = works(True, "If false, no norm is reported. Needs clipping off.")
     ignore_unused_parameters: Flag = works(
         True, "If false, a parameter without a gradient is an error."
     )
     stage3_prefetch_bucket_size: Size = works(
-        50_000_000, "Most elements unsharded ahead of their use.", "prefetch_bucket_size"
+        50_000_000,
+        "Most elements prefetched, if that is more than the next block. 0 prefetches none.",
+        "prefetch_bucket_size",
     )
     stage3_param_persistence_threshold: Size = works(
         100_000, "Parameters up to this size stay unsharded.", "param_persistence_threshold"
@@ -98,7 +104,9 @@ class ZeroConfig(Section):
         sys.maxsize, "Most elements that stay unsharded in all.", "model_persistence_threshold"
     )
     stage3_max_live_parameters: Size = works(
-        1_000_000_000, "Prefetching stops at this many unsharded elements.", "max_live_parameters"
+        1_000_000_000,
+        "Prefetching stops at this many unsharded elements, and a bucket at half.",
+        "max_live_parameters",
     )
     stage3_gather_16bit_weights_on_model_save: Flag = works(
         False,

@@ -156,13 +156,19 @@ class _Gradients:
         self._packed: dict[BucketPlan, int] = {}
         self._sums: dict[BucketPlan, int] = {}
         self._filled: set[BucketPlan] = set()
+        # The floor counts every gradient shard, but these have yet to get their first addend.
+        self._unallocated = {
+            p: each.nbytes for p, each in self._shards.items() if each.is_transient
+        }
         self._in_flight = 0
+        self._bucket_in_flight: BucketPlan | None = None
         self._sum_to_come = 0  # What waiting for the reduce-scatter in flight will allocate.
         self._downloads: deque[int] = deque(maxlen=MOST_DOWNLOADS + 1)
 
     def now(self, gradients: int = 0, buffers: int = 0) -> tuple[int, int, int]:
         """The columns of `Held`, with some bytes more."""
         gradients += sum(self._sums.values()) + self._unpacked.total()
+        gradients -= sum(self._unallocated.values())
         buffers += self._in_flight + self._weights.nbytes + sum(self._packed.values())
         return gradients, buffers, sum(self._downloads)
 
@@ -184,6 +190,7 @@ class _Gradients:
         for plan in reversed(self._shards):
             if self._policy.has_arrivals(plan):
                 self._dispatch(plan)
+        self._allocate_shard(self._bucket_in_flight)
         self._reach(buffers=self._sum_to_come)
 
     def _dispatch(self, plan: BucketPlan, last_gradient: int = 0) -> None:
@@ -216,12 +223,18 @@ class _Gradients:
             fits = summed or width == shard.dtype.itemsize
             self._downloads.append(0 if fits and plan not in self._filled else output)
             self._filled.add(plan)
+        self._allocate_shard(self._bucket_in_flight)
         if uses_backend and self._overlaps:
             self._reach(-last_gradient, in_flight + self._sum_to_come)
-            self._in_flight, self._sum_to_come = in_flight, summed
+            self._in_flight, self._sum_to_come, self._bucket_in_flight = in_flight, summed, plan
         else:
+            self._allocate_shard(plan)
             self._reach(-last_gradient, in_flight + max(summed, self._sum_to_come))
             self._in_flight = self._sum_to_come = 0
+
+    def _allocate_shard(self, plan: BucketPlan | None) -> None:
+        if plan is not None:
+            self._unallocated.pop(plan, None)
 
     def _reach(self, gradients: int = 0, buffers: int = 0) -> None:
         self.peak = max(self.peak, self.now(gradients, buffers), key=lambda held: sum(held[:2]))

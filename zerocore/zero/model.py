@@ -12,6 +12,7 @@ from zerocore.comm.control import Control
 from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.log import is_first_rank, warn_once
+from zerocore.op_builder import compile_ahead
 from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
 from zerocore.zero.adoption import return_freed_memory
@@ -68,6 +69,7 @@ class ShardedModel:
         check_same_config(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
         self._build(plan_model(self, control), control.call)
+        control.run(self._compile_kernels)
 
     @property
     def param_groups(self) -> ParamGroups:
@@ -225,6 +227,14 @@ class ShardedModel:
             )
         self.reducer.attach(self.trained_buckets)
         self.register_shards(call)
+
+    def _compile_kernels(self) -> None:
+        """Now, rather than inside the first backward, where each rank would hold up the others."""
+        dtypes = [
+            (bucket.plan.dtype, bucket.local_grads.buffer.dtype, bucket.grad_shard.declared.dtype)
+            for bucket in self.trained_buckets
+        ]
+        compile_ahead(self.device, dtypes)
 
     def _warn_of_untrained(self, planned: ModelPlan) -> None:
         known = {id(info.parameter) for info in self.infos}

@@ -18,6 +18,8 @@ from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Tier, s
 # make the ranks wait for each other more often.
 _HOST_BUCKET_LIMIT = 2**23
 _DEVICE_BUCKET_LIMIT = 2**26
+# On GPUs a stage 3 unit is one bucket, since each of many ranks would get little of a smaller one.
+_DEVICE_UNIT_LIMIT = 2**29
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,8 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
         zero.allgather_bucket_size,
         _HOST_BUCKET_LIMIT if on_host else _DEVICE_BUCKET_LIMIT,
     )
+    unit_limit = min(_DEVICE_UNIT_LIMIT, zero.stage3_max_live_parameters // 2)
+    limits = {False: limit, True: limit if on_host else max(limit, unit_limit)}
     persistent = _persistent_parameters(infos, config)
 
     alike: dict[tuple[Sharding, Hashable], list[ParamInfo]] = defaultdict(list)
@@ -114,7 +118,9 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
     plans = [
         BucketPlan.of(members, layout, sharding, zero.stage)
         for (sharding, _), members in alike.items()
-        for layout in lay_out([info.numel for info in members], limit, sharding.optimizer_shards)
+        for layout in lay_out(
+            [info.numel for info in members], limits[sharding.reshards], sharding.optimizer_shards
+        )
     ]
     order = {info: index for index, info in enumerate(infos)}
     return sorted(plans, key=lambda plan: order[plan.infos[0]])
@@ -134,7 +140,9 @@ def declare_buffers(
     state = Buffer(plan.optimizer_numel, plan.master_dtype, "optimizer", tier)
     copied = state._replace(is_pinned=zero.offload_optimizer.pin_memory)
     grad_dtype = named_dtype(config.data_types.grad_accum_dtype) or plan.master_dtype
-    buffers = {PARAM: param, GRAD: copied._replace(dtype=grad_dtype, category="gradients")}
+    # On the device the next forward's activations get its memory. Pinning is too slow to repeat.
+    grad = copied._replace(dtype=grad_dtype, category="gradients", is_transient=tier is Tier.DEVICE)
+    buffers = {PARAM: param, GRAD: grad}
     if is_narrow := plan.dtype != plan.master_dtype:
         buffers[MASTER] = state
     if tier is not param.tier:

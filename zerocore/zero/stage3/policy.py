@@ -2,18 +2,19 @@
 
 Forward: a bucket stays until the module call that needed it returns. Backward: buckets are asked
 for as autograd needs them, and those of the two most recent units stay. Prefetching follows the
-order of the pass before.
+order of the pass before, and runs a unit ahead.
 """
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from zerocore.config import Config
 
 _UNITS_KEPT_IN_BACKWARD = 2
-_MOST_PREFETCHES = 2
+_MOST_PREFETCHES = 2  # Unless the next unit has more buckets.
 
 
 class Unshardable(Protocol):
@@ -26,20 +27,34 @@ class Unshardable(Protocol):
     def reshard(self) -> None: ...
 
 
+class PrefetchLimits(NamedTuple):
+    """How many elements may be on their way."""
+
+    usual: int  # 0 turns prefetching off.
+    for_next_unit: int
+
+
+class _Visit(NamedTuple):
+    """Tells apart the times that a pass unshards one bucket, as it does a tied embedding's."""
+
+    backward: bool
+    number: int
+
+
 @dataclass
 class _Usage:
     unit: Hashable  # The same for buckets that are needed together.
     numel: int
-    prefetch_numel: int | None  # How far to prefetch ahead of it. None: it is never worth it.
-    # The bucket that came next last time, in forward and in backward. Only a hint.
-    successors: dict[bool, weakref.ref[Unshardable]] = field(default_factory=dict)
+    limits: PrefetchLimits | None  # None: prefetching is never worth it.
+    # What came next in the last pass. Only a hint.
+    successors: dict[_Visit, tuple[weakref.ref[Unshardable], _Visit]] = field(default_factory=dict)
 
 
-def prefetch_numel(config: Config, bucket_numels: Iterable[int]) -> int:
-    """How many elements an engine with these sharded buckets may have on their way."""
+def prefetch_numel(config: Config, bucket_numels: Iterable[int]) -> PrefetchLimits:
+    """The limits for an engine with these sharded buckets."""
     zero = config.zero_optimization
-    room = zero.stage3_max_live_parameters - max(bucket_numels, default=0)
-    return max(0, min(zero.stage3_prefetch_bucket_size, room))
+    room = max(0, zero.stage3_max_live_parameters - max(bucket_numels, default=0))
+    return PrefetchLimits(min(zero.stage3_prefetch_bucket_size, room), room)
 
 
 class UnshardPolicy:
@@ -52,13 +67,14 @@ class UnshardPolicy:
         self._recent: dict[Unshardable, None] = {}  # Used in this backward, oldest first.
         self._in_graph: set[Unshardable] = set()  # Recent ones that must wait for a gradient.
         self._prefetched: set[Unshardable] = set()
-        self._last: Unshardable | None = None
+        self._visits: Counter[tuple[Unshardable, bool]] = Counter()  # In this pass.
+        self._last: tuple[Unshardable, _Visit] | None = None
 
     def add(
-        self, bucket: Unshardable, unit: Hashable, numel: int, prefetch_numel: int | None
+        self, bucket: Unshardable, unit: Hashable, numel: int, limits: PrefetchLimits | None
     ) -> None:
         """Manage a bucket until `remove`."""
-        self._usages[bucket] = _Usage(unit, numel, prefetch_numel)
+        self._usages[bucket] = _Usage(unit, numel, limits)
 
     def remove(self, bucket: Unshardable) -> None:
         """Undo `add`."""
@@ -91,8 +107,8 @@ class UnshardPolicy:
         if not bucket.is_unsharded:
             bucket.unshard(backward)
             bucket.wait_for_unshard()
-            if usage.prefetch_numel is not None:
-                self._prefetch_after(bucket, usage.prefetch_numel, backward)
+            if usage.limits is not None:
+                self._prefetch_after(bucket, usage.limits, backward)
 
     def keep_until_gradient(self, bucket: Unshardable) -> None:
         """Exempt a bucket from the limit on recent units, until `done_with`."""
@@ -113,7 +129,10 @@ class UnshardPolicy:
         """Drop what was prefetched in vain."""
         while self._prefetched:
             self._reshard_if_idle(self._prefetched.pop())
+        if self._last is not None and self._last[0] in self._usages:
+            self._usages[self._last[0]].successors.pop(self._last[1], None)
         self._last = None
+        self._visits.clear()
 
     def _keep_for_backward(self, bucket: Unshardable) -> None:
         was_recent = self._recent.pop(bucket, True) is None
@@ -129,23 +148,37 @@ class UnshardPolicy:
         if bucket not in self._in_call and bucket not in self._recent:
             bucket.reshard()
 
-    def _prefetch_after(self, bucket: Unshardable, budget: int, backward: bool) -> None:
-        if self._last is not None and self._last in self._usages:
-            self._usages[self._last].successors[backward] = weakref.ref(bucket)
-        self._last = bucket
+    def _prefetch_after(self, bucket: Unshardable, limits: PrefetchLimits, backward: bool) -> None:
+        visit = _Visit(backward, self._visits[bucket, backward])
+        self._visits[bucket, backward] += 1
+        if self._last is not None and self._last[0] in self._usages:
+            self._usages[self._last[0]].successors[self._last[1]] = weakref.ref(bucket), visit
+        self._last = bucket, visit
         self._prefetched.discard(bucket)
 
-        upcoming: list[Unshardable] = []
-        while budget > 0 and len(upcoming) < _MOST_PREFETCHES:
-            successor = self._usages[bucket].successors.get(backward, lambda: None)()
-            if successor is None or successor not in self._usages:
+        upcoming: dict[Unshardable, None] = {}
+        units, numel = {self._usages[bucket].unit}, 0
+        for successor in self._successors(bucket, visit) if limits.usual else ():
+            usage = self._usages[successor]
+            units.add(usage.unit)
+            is_next = len(units) <= 2 and numel + usage.numel <= limits.for_next_unit
+            has_room = numel < limits.usual and len(upcoming) < _MOST_PREFETCHES
+            if successor in upcoming or not (is_next or has_room):
                 break
-            bucket = successor
-            budget -= self._usages[bucket].numel
-            upcoming.append(bucket)
+            upcoming[successor] = None
+            numel += usage.numel
         # Wrong guesses go at once, or a model that takes a new path would fill the memory.
         for wrong in self._prefetched.difference(upcoming):
             self._reshard_if_idle(wrong)
         self._prefetched = set(upcoming)
-        for bucket in upcoming:
-            bucket.unshard(backward)
+        for each in upcoming:
+            each.unshard(backward)
+
+    def _successors(self, bucket: Unshardable, visit: _Visit) -> Iterator[Unshardable]:
+        backward = visit.backward
+        while visit in (known := self._usages[bucket].successors):
+            reference, visit = known[visit]
+            successor = reference()
+            if successor is None or successor not in self._usages or visit.backward != backward:
+                return
+            yield (bucket := successor)

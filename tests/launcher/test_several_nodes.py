@@ -217,6 +217,7 @@ def test_a_dry_run_shows_the_plan_and_starts_nothing(script, launches, two_nodes
     launch = launches.start(*two_nodes, "--launcher", "slurm", "--dry_run", name, "a b")
     assert launch.wait() == 0
     assert "srun --nodelist=node-a,node-b --nodes=2 --ntasks=2" in launch.output
+    assert ("outside a SLURM allocation" in launch.output) == ("SLURM_JOB_ID" not in os.environ)
     assert launch.last_line.startswith("rank 1 on node-b, slot 0: ")
     assert launch.last_line.endswith("train.py --local_rank=0 'a b'")
     assert "HF_TOKEN" in launch.output and "secret" not in launch.output

@@ -1,6 +1,7 @@
 """Start one launcher on each node with srun or mpirun. They then watch each other as peers."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,10 +9,22 @@ import sys
 from zerocore.launcher.exports import startup_variables
 from zerocore.launcher.job import Job
 from zerocore.launcher.outcome import RemoteChild
+from zerocore.log import logger
 
 # The job travels in the environment, which no shell expands and no process list shows.
 JOB_VARIABLE = "ZEROCORE_JOB"
 _LAUNCHER = [sys.executable, "-m", "zerocore.launcher.remote"]
+# srun would give a node's one task, which starts all its ranks, only one rank's share of these.
+_PER_TASK_VARIABLES = (
+    "SLURM_CPUS_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+)
+_GPU_FLAG = re.compile(r"-G|--(gpus|gres(=|$)|tres-per-task)")
 
 
 def srun_command(job: Job, user_arguments: list[str]) -> list[str]:
@@ -25,10 +38,28 @@ def srun_command(job: Job, user_arguments: list[str]) -> list[str]:
         "--export=ALL",
         "--kill-on-bad-exit",
         "--unbuffered",
+        *([] if any(map(_GPU_FLAG.match, user_arguments)) else _gpu_request(job)),
         *user_arguments,
         *_LAUNCHER,
         "slurm",
     ]
+
+
+def _gpu_request(job: Job) -> list[str]:
+    """What to ask for, so that a node's task has the GPUs of all its ranks."""
+    if "SLURM_JOB_ID" not in os.environ:
+        logger.warning(
+            "This is outside a SLURM allocation, so each node may get one core and no GPU. Run "
+            'under sbatch or salloc, or add --launcher_args="--gpus-per-node=N --cpus-per-task=N".'
+        )
+        return []
+    per_task = os.environ.get("SLURM_TRES_PER_TASK", "")
+    if "SLURM_GPUS_PER_TASK" not in os.environ and "gpu" not in per_task:
+        return []  # A step has all that the allocation has on its nodes.
+    # A step that names no GPUs inherits the allocation's number for each task.
+    counts = [max(node.slots) + 1 for node in job.nodes]
+    is_uneven = "," in os.environ.get("SLURM_TASKS_PER_NODE", "") and len(set(counts)) > 1
+    return [f"--gpus={sum(counts)}" if is_uneven else f"--gpus-per-node={max(counts)}"]
 
 
 def mpirun_command(job: Job, user_arguments: list[str]) -> list[str]:
@@ -45,7 +76,8 @@ def mpirun_command(job: Job, user_arguments: list[str]) -> list[str]:
 
 class Step(RemoteChild):
     def __init__(self, job: Job, command: list[str]) -> None:
-        environment = {**os.environ, JOB_VARIABLE: job.to_json()}
+        environment = {k: v for k, v in os.environ.items() if k not in _PER_TASK_VARIABLES}
+        environment[JOB_VARIABLE] = job.to_json()
         super().__init__(command[0], command, stdin=subprocess.DEVNULL, env=environment)
 
     def stop(self, number: int) -> None:

@@ -223,11 +223,12 @@ def test_exports_come_from_prefixes_then_home_then_here(monkeypatch):
     Path("project").mkdir()
     monkeypatch.chdir("project")
     Path(".deepspeed_env").write_text("A=here\nEMPTY=\n")
-    for name in ("NCCL_DEBUG", "UCX_TLS", "UNRELATED"):
+    for name in ("NCCL_DEBUG", "UCX_TLS", "GLOO_SOCKET_IFNAME", "UNRELATED"):
         monkeypatch.setenv(name, "shell")
     exports = collect_exports()
     expected = {"NCCL_DEBUG": "WARN", "UCX_TLS": "shell", "A": "here", "B": "x=1 y", "EMPTY": ""}
     assert exports.items() >= expected.items() and "UNRELATED" not in exports
+    assert exports["GLOO_SOCKET_IFNAME"] == "shell"
 
     monkeypatch.setenv("DS_ENV_FILE", "other")
     with pytest.raises(ConfigError, match="DS_ENV_FILE names other"):

@@ -1,13 +1,18 @@
 """Joining the job, and making private process groups that obey its timeout."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 from zerocore.accelerator import get_accelerator
+from zerocore.comm import gloo_setup
+from zerocore.comm.descriptors import reserve_descriptors
 from zerocore.comm.environment import discover_rank_environment
 from zerocore.errors import ConfigError
 
@@ -15,6 +20,8 @@ from zerocore.errors import ConfigError
 Ranks = tuple[int, ...]
 
 _timeout = timedelta(minutes=30)
+# The default groups for whose ranks gloo's interface has been chosen.
+_jobs_with_interface: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
 def init_distributed(
@@ -50,14 +57,34 @@ def init_distributed(
         )
 
     accelerator = get_accelerator()
-    rendezvous: dict[str, Any]
-    if init_method or rank >= 0 or discover_rank_environment(distributed_port, auto_mpi_discovery):
-        rendezvous = {"init_method": init_method, "rank": rank, "world_size": world_size}
-    else:
-        rendezvous = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    has_peers = (
+        init_method or rank >= 0 or discover_rank_environment(distributed_port, auto_mpi_discovery)
+    )
     select_device()
     backend = dist_backend or accelerator.communication_backend_name()
-    dist.init_process_group(backend, timeout=_timeout, **rendezvous)
+    if has_peers:
+        _join(backend, init_method, rank, world_size)
+    else:
+        dist.init_process_group(
+            backend, timeout=_timeout, store=dist.HashStore(), rank=0, world_size=1
+        )
+
+
+def _join(backend: str, init_method: str | None, rank: int, size: int) -> None:
+    has_gloo = "gloo" in backend.lower()
+    ranks = size if size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
+    is_first = (str(rank) if rank >= 0 else os.environ.get("RANK")) == "0"
+    serves_store = is_first and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    reserve_descriptors(ranks * (serves_store + has_gloo), f"A job of {ranks} ranks")
+    if not has_gloo:
+        dist.init_process_group(backend, init_method, _timeout, size, rank)
+        return
+    # torch's two steps, taken apart since gloo connects in the second.
+    store, rank, size = next(dist.rendezvous(init_method or "env://", rank, size, timeout=_timeout))
+    store.set_timeout(_timeout)
+    store = dist.PrefixStore("default_pg", store)
+    gloo_setup.choose_interface(store, rank, size, _timeout)
+    dist.init_process_group(backend, timeout=_timeout, store=store, rank=rank, world_size=size)
 
 
 def select_device() -> None:
@@ -97,4 +124,41 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 def new_private_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
     """A group that no user code knows of. Every rank of the job must call, member or not."""
-    return dist.new_group(list(ranks), timeout=_timeout, backend=backend, group_desc="zerocore")
+    make = partial(
+        dist.new_group, list(ranks), timeout=_timeout, backend=backend, group_desc="zerocore"
+    )
+    if backend != "gloo":
+        return make()
+    world, rank = dist.group.WORLD, dist.get_rank()
+    assert world is not None
+    if world not in _jobs_with_interface:
+        gloo_setup.choose_interface(world.get_group_store(), rank, world.size(), _timeout)
+        _jobs_with_interface.add(world)
+    with _without_bound_device(world):
+        if rank not in ranks:
+            return make()
+        return gloo_setup.connect(make, sorted(ranks).index(rank), len(ranks), _timeout)
+
+
+def new_bare_gloo_group(store: dist.Store, ranks: Ranks) -> dist.ProcessGroupGloo:
+    """A gloo group that torch.distributed does not know of. Only `ranks` call, after `initialize`.
+
+    `store` must be this group's alone.
+    """
+    position = ranks.index(dist.get_rank())
+    make = partial(dist.ProcessGroupGloo, store, position, len(ranks), _timeout)
+    return gloo_setup.connect(make, position, len(ranks), _timeout)
+
+
+@contextmanager
+def _without_bound_device(world: dist.ProcessGroup) -> Iterator[None]:
+    """Hide the `device_id` that a script gave to `init_process_group`.
+
+    With one, `new_group` has the ranks outside a group split NCCL's communicator, whatever the new
+    group's backend. That waits for all ranks, and the members of a gloo group never come.
+    """
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device

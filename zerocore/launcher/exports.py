@@ -10,7 +10,17 @@ from zerocore.log import logger
 
 ENVIRONMENT_FILE = ".deepspeed_env"
 
-_FORWARDED_PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW", "ZEROCORE_", "DS_ACCELERATOR")
+_FORWARDED_PREFIXES = (
+    "NCCL",
+    "GLOO_",
+    "TORCH_GLOO_",
+    "PYTHON",
+    "MV2",
+    "UCX",
+    "MLFLOW",
+    "ZEROCORE_",
+    "DS_ACCELERATOR",
+)
 
 
 def startup_variables(exports: dict[str, str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
+from zerocore.comm.descriptors import reserve_descriptors
 from zerocore.launcher import schedulers, ssh
 from zerocore.launcher.exports import collect_exports
 from zerocore.launcher.guard import run_guarded
@@ -19,6 +20,7 @@ from zerocore.log import logger
 
 # Beyond the grace period, for a node to kill what is left and to report.
 _REMOTE_MARGIN_SECONDS = 10.0
+_DESCRIPTORS_PER_SSH = 2  # Its input, and its standard error.
 
 
 def launch(options: argparse.Namespace) -> int:
@@ -52,6 +54,7 @@ def _run(options: argparse.Namespace) -> int:
         return conclude(run_node(job, 0, Supervisor(job.grace_period)))
     supervisor = Supervisor(job.grace_period + _REMOTE_MARGIN_SECONDS)
     if options.launcher == "ssh":
+        reserve_descriptors(_DESCRIPTORS_PER_SSH * len(commands), f"ssh to {len(commands)} nodes")
         connections = [ssh.Connection(job, rank, command) for rank, command in enumerate(commands)]
         return conclude(supervisor.run(connections))
     return conclude(supervisor.run([schedulers.Step(job, commands[0])]))

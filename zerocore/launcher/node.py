@@ -7,6 +7,8 @@ import signal
 import socket
 from typing import TYPE_CHECKING
 
+from zerocore.comm import interface
+from zerocore.comm.descriptors import reserve_descriptors
 from zerocore.errors import ConfigError, ZerocoreError
 from zerocore.launcher import guard
 from zerocore.launcher.child import Child
@@ -30,6 +32,8 @@ def host_store(job: Job) -> tuple[Job, "TCPStore"]:
     """
     from torch.distributed import TCPStore
 
+    clients = job.world_size + len(job.nodes)
+    reserve_descriptors(clients, f"Serving the store of {job.world_size} ranks")
     private = is_loopback(job.master_addr)
     both_families = not private and socket.has_dualstack_ipv6()
     try:
@@ -68,8 +72,20 @@ def failure_to_start(host: str, error: ZerocoreError) -> Failure:
 
 def start_ranks(job: Job, node_rank: int, machine: Machine) -> list[Child]:
     node = job.nodes[node_rank]
-    plans = [plan_rank(job, node_rank, i, machine, os.environ) for i in range(len(node.slots))]
+    inherited = {**os.environ, **_gloo_settings(job, node_rank)}
+    plans = [plan_rank(job, node_rank, i, machine, inherited) for i in range(len(node.slots))]
     return [_Rank(plan, node.host) for plan in plans]
+
+
+def _gloo_settings(job: Job, node_rank: int) -> dict[str, str]:
+    """For the groups that a script makes before zerocore runs. See Note [Gloo's interface]."""
+    if len(job.nodes) == 1 or is_loopback(job.master_addr):
+        return {}
+    address = interface.address_towards(job.master_addr)
+    if address is None and node_rank == 0:
+        address = interface.address_towards(job.nodes[1].host)
+    # The hostfile may have names that only ssh knows. The ranks then ask their peers.
+    return interface.gloo_settings(address, os.environ) if address else {}
 
 
 def _open_log(plan: RankPlan) -> int | None:

@@ -23,7 +23,7 @@ import torch.distributed as dist
 import xxhash
 
 from zerocore.comm.encoding import decode, encode
-from zerocore.comm.world import Ranks, get_timeout
+from zerocore.comm.world import Ranks, get_timeout, new_bare_gloo_group
 from zerocore.errors import RankLostError
 
 _HEADER = struct.Struct("<dIQ")  # A number, then the message's length and digest.
@@ -111,8 +111,7 @@ class Channel:
         if len(ranks) == 1:
             return cls(ranks)
         store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-        index = ranks.index(dist.get_rank())
-        return cls(ranks, dist.ProcessGroupGloo(store, index, len(ranks), get_timeout()), store)
+        return cls(ranks, new_bare_gloo_group(store, ranks), store)
 
     def all_gather_object(self, call: str, value: Any) -> dict[int, Any]:
         """Each rank's value."""

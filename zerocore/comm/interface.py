@@ -1,6 +1,7 @@
 """Choosing the network interface that gloo listens on. The launcher uses this, so no torch here.
 
 Note [Gloo's interface]
+-----------------------
 gloo tells its peers to connect to whatever this host's name resolves to. Debian and Ubuntu make
 that 127.0.1.1, which no other host can reach. GLOO_SOCKET_IFNAME overrides it, so where the user
 has not set that, zerocore does. It takes the first of these that NCCL_SOCKET_IFNAME allows: the

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -30,6 +31,8 @@ __all__ = [
     "tree_unflatten",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 
 #: A block in which tensor subclasses intercept nothing.
@@ -42,6 +45,9 @@ weight_norm = torch._weight_norm
 is_profiling = torch._C._autograd._profiler_enabled
 #: A module's dicts of children and of parameters.
 own_members = operator.attrgetter("_modules", "_parameters")
+#: What calling a module runs: its hooks and `forward`, or else the override that `compile` sets.
+call_with_hooks = operator.attrgetter("_call_impl")
+call_override = operator.attrgetter("_compiled_call_impl")
 
 #: The backward that is running on this thread, or -1.
 current_graph_task = torch._C._current_graph_task_id
@@ -74,9 +80,42 @@ def move_to_private_copy(storage: torch.UntypedStorage) -> None:
         storage._swap_data_ptr_(storage.clone())
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """Whether `module.compile()` has been called."""
-    return module._compiled_call_impl is not None
+def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """Have a call of the module run `call`. One that `torch.compile` traces does not."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def is_compile_wrapper(module: torch.nn.Module) -> bool:
+    """Whether it is what `torch.compile(module)` returns."""
+    return "_orig_mod" in module._modules
+
+
+def between_graphs(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def end_graph(reason: str) -> None:
+    """A graph break, in code that the compiler is tracing."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def keep_out_of_graphs(tensor_class: type) -> None:
+    """Have the compiler take tensors of exactly this class for ordinary objects."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(tensor_class)
+
+
+def never_a_graph(callees_too: bool = True) -> Callable[[_Function], _Function]:
+    """Keep the compiler from starting a graph at a function. It adds nothing to a call's time."""
+    actions = eval_frame._FrameAction
+    callees = actions.SKIP if callees_too else actions.DEFAULT
+
+    def mark(function: _Function) -> _Function:
+        strategy = eval_frame._FrameExecStrategy(actions.SKIP, callees)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> set[Any]:

@@ -106,3 +106,14 @@ def test_from_pretrained_never_holds_the_whole_model_at_stage_3(clients, tmp_pat
     size = (tmp_path / "model.safetensors").stat().st_size
     peaks = clients("trainer.memory_of_loading", tmp_path, CONFIGS["stage 3, backend"])
     assert max(peaks) < 0.75 * size  # Half of it is this rank's share.
+
+
+@pytest.mark.parametrize(("stage", "regions"), [(2, False), (3, False), (3, True)])
+def test_torch_compile(clients, llama, stage, regions):
+    """With regions accelerate compiles the modules itself. Otherwise it calls engine.compile."""
+    changes = {"lora": stage == 3, "gradient_checkpointing": True}
+    expected = clients("compiled.train", llama, None, **changes)
+    actual = clients("compiled.train", llama, auto_config(stage), regions, **changes)
+    assert_same([result for result, _ in actual], [result for result, _ in expected])
+    for _, graphs in actual:  # With regions the modules outside the blocks have graphs too.
+        assert graphs >= 1 if regions else graphs == 1

@@ -9,6 +9,7 @@ from zerocore.config.sections import (
     AutocastConfig,
     Bf16Config,
     CheckpointConfig,
+    CompileConfig,
     DataTypesConfig,
     FileMonitorConfig,
     Fp16Config,
@@ -82,6 +83,7 @@ class Config(Section):
     activation_checkpointing: ActivationCheckpointingConfig = works(
         ActivationCheckpointingConfig(), "Trade compute for activation memory."
     )
+    compile: CompileConfig = works(CompileConfig(), "Run the blocks through `torch.compile`.")
     checkpoint: CheckpointConfig = works(CheckpointConfig(), "How checkpoints are stored.")
     tensorboard: FileMonitorConfig = works(FileMonitorConfig(), "Metrics for TensorBoard.")
     csv_monitor: FileMonitorConfig = works(FileMonitorConfig(), "Metrics as CSV files.")
@@ -102,7 +104,6 @@ class Config(Section):
     vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
     aio: Switch | None = hint("It tunes NVMe offload, which is not in use.")
     pipeline: Switch | None = hint("It tunes pipeline modules, which `initialize` refuses.")
-    compile: Switch | None = hint("The config never compiles a model; the script does.")
     timers: Switch | None = hint("`steps_per_print` alone decides what is reported.")
     log_level: Text | None = hint("Set the level of Python's `zerocore` logger.", warns=True)
     disable_python_gc: Flag | None = hint("Call `gc.disable()` in the script.", warns=True)

@@ -90,6 +90,32 @@ class ActivationCheckpointingConfig(Section):
         return {"enabled": any(unquote(switch) == 1 for switch in switches), **given}
 
 
+_NO_GRAPH_PASSES = "It tunes DeepCompile's graph passes; here collectives stay outside the graphs."
+_USE_ARGUMENTS = "Set `deepcompile`, or call `engine.compile` with its arguments."
+
+
+class CompileConfig(Section):
+    deepcompile: Flag = works(False, "`initialize` calls `engine.compile()`.")
+    enabled: Flag | None = hint(_USE_ARGUMENTS)
+    disable: Flag | None = hint(_USE_ARGUMENTS)
+    backend: Text | None = hint(_USE_ARGUMENTS)
+    kwargs: Switch | None = hint(_USE_ARGUMENTS)
+    offload_activation: Flag | None = hint("Use `cpu_checkpointing`.", warns=True)
+    offload_opt_states: Flag | None = hint("Use `offload_optimizer`.", warns=True)
+    offload_parameters: Flag | None = hint("Use `offload_param`.", warns=True)
+    free_activation: Flag | None = hint(_NO_GRAPH_PASSES)
+    free_activation_threshold: Count | None = hint(_NO_GRAPH_PASSES)
+    double_buffer: Flag | None = hint(_NO_GRAPH_PASSES)
+    symmetric_memory: Flag | None = hint(_NO_GRAPH_PASSES)
+    debug_log: Flag | None = hint(_NO_GRAPH_PASSES)
+    sync_before_reduce: Flag | None = hint(_NO_GRAPH_PASSES)
+    sync_after_reduce: Flag | None = hint(_NO_GRAPH_PASSES)
+    sync_before_allgather: Flag | None = hint(_NO_GRAPH_PASSES)
+    sync_after_allgather: Flag | None = hint(_NO_GRAPH_PASSES)
+    keep_int_input_tensors: Flag | None = hint(_NO_GRAPH_PASSES)
+    keep_all_input_tensors: Flag | None = hint(_NO_GRAPH_PASSES)
+
+
 class CheckpointConfig(Section):
     use_node_local_storage: Flag = works(False, "Each node saves its part to its own disk.")
     tag_validation: _TagValidation | None = hint("Ranks must always agree on the tag.")

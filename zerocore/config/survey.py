@@ -91,6 +91,8 @@ class Survey:
             return None
         if path == ("zero_optimization",) and isinstance(unquote(value), bool):
             value = {"stage": int(unquote(value))}  # From before there were stages.
+        if path == ("compile",) and isinstance(unquote(value), bool):
+            value = {"enabled": value}
         if path in (("optimizer",), ("scheduler",)) and value == {}:
             return None
         subsection = model.subsection(name, siblings)

@@ -13,6 +13,7 @@ from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.restore import LoadOptions
 from zerocore.config import Config
 from zerocore.data import DataLoader
+from zerocore.engine.compilation import Compilation
 from zerocore.engine.deepspeed_api import DeepSpeedApi
 from zerocore.engine.report.reporter import Reporter
 from zerocore.errors import UnsupportedError, UsageError
@@ -22,7 +23,7 @@ from zerocore.parallel.mesh import Mesh
 from zerocore.phases import Phase, phase
 from zerocore.recompute.blocks import Recomputation
 from zerocore.step.loss_scale import autocast_dtype
-from zerocore.torch_internals import is_compiled, tree_map_only
+from zerocore.torch_internals import tree_map_only
 from zerocore.train_state import TrainState
 from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
@@ -49,6 +50,7 @@ class Engine(DeepSpeedApi):
         self._step_applied = self._has_followed = False
         run.model.on_rebuild.append(self.recomputation.apply)
         run.model.on_close.callback(self.recomputation.remove)
+        self._compilation = Compilation(run.model)
         self._reporter = Reporter(run)
         run.model.on_close.callback(self._reporter.close)
 
@@ -270,7 +272,7 @@ class Engine(DeepSpeedApi):
 
     @property
     def is_compiled(self) -> bool:
-        return is_compiled(self.module)
+        return self._compilation.is_on
 
     def compile(  # type: ignore[override]
         self,
@@ -279,22 +281,17 @@ class Engine(DeepSpeedApi):
         schedule: Any = None,
         compiled_autograd_enabled: bool = False,
     ) -> None:
-        """Compile the model in place, with `torch.compile(backend, **compile_kwargs)`.
+        """Compile each block in place, with `torch.compile(backend, **compile_kwargs)`.
 
-        Gradients are reduced by hooks on the parameters, which stay outside the compiled graph.
+        A model without blocks is compiled whole.
         """
-        if self._sharded.stage == 3:
-            raise UnsupportedError(
-                "engine.compile() cannot be used at stage 3, where weights are gathered and freed "
-                "in the middle of forward. Use stage 0, 1 or 2, or leave the call out."
-            )
+        self._check_alive()
         if schedule is not None or compiled_autograd_enabled:
             raise UnsupportedError(
                 "engine.compile() supports neither DeepCompile's `schedule` nor compiled autograd. "
                 "Leave those arguments out."
             )
-        if not self.is_compiled:
-            self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+        self._compilation.start({"backend": backend, **(compile_kwargs or {})})
 
     def flush(self) -> None:
         """Put any update that ZenFlow still has pending into the weights. All ranks call it."""

@@ -1,7 +1,8 @@
 """Activation checkpointing from the config: which blocks, and how they are wrapped."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.utils.hooks import RemovableHandle
 from zerocore.config import Config
 from zerocore.config.sections import ActivationCheckpointingConfig
 from zerocore.log import is_first_rank, logger
-from zerocore.recompute.replay import Replayer
-from zerocore.zero.blocks import find_blocks
+from zerocore.recompute.kv_cache import CacheSwitch
+from zerocore.recompute.replay import Replayer, copy_to_host, is_activation, unpack_from_host
+from zerocore.torch_internals import has_storage, never_a_graph, storage_id, tree_leaves
+from zerocore.zero.blocks import composite_blocks
 
 # How Hugging Face, torch's CheckpointWrapper, Swin and OpenMMLab mark a block that they checkpoint.
 _OWN_SWITCHES = ("gradient_checkpointing", "checkpoint_fn", "use_checkpoint", "with_cp")
@@ -48,7 +51,7 @@ class Recomputation:
         if section.cpu_checkpointing:
             self.summary += "; saved inputs on the host"
         if chosen:
-            self._handles = _CacheSwitch(model).attach(model)
+            self._handles = CacheSwitch(model).attach(model)
         if is_first_rank():
             _warn_of_missing_blocks(model, section, bool(blocks))
 
@@ -65,10 +68,7 @@ def candidate_blocks(
 ) -> dict[str, nn.Module]:
     """The modules that the section would checkpoint if `every` were 1, by name."""
     if not section.modules:
-        found = set(find_blocks(model).values())  # One block may stand under several names.
-        return {
-            n: each for n, each in model.named_modules() if each in found and not _is_plain(each)
-        }
+        return composite_blocks(model)
 
     named: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
@@ -78,6 +78,27 @@ def candidate_blocks(
     return named
 
 
+@never_a_graph()
+def saving_compiled_inputs(block: nn.Module, inputs: Sequence[Any]) -> AbstractContextManager[Any]:
+    """`cpu_checkpointing` for a compiled call, whose graph cannot move what it saves."""
+    forward = vars(block).get("forward")
+    if not isinstance(forward, _CheckpointedForward) or not forward.on_host:
+        return nullcontext()
+    activations = {
+        storage_id(leaf)
+        for leaf in tree_leaves(inputs)
+        if is_activation(leaf) and leaf.requires_grad and has_storage(leaf)
+    }
+
+    @never_a_graph()
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+        # A copy keeps only dense strides, and the backward graph relies on them.
+        moves = has_storage(tensor) and storage_id(tensor) in activations and tensor.is_contiguous()
+        return copy_to_host(tensor) if moves else tensor.detach(), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack_from_host)
+
+
 class _CheckpointedForward:
     """Stands in for one block's `forward`, so that hooks on the block still run once.
 
@@ -85,6 +106,7 @@ class _CheckpointedForward:
     """
 
     def __init__(self, name: str, block: nn.Module, on_host: bool) -> None:
+        self.on_host = on_host
         self._block = block
         self._previous = vars(block).get("forward")
         self._replayer: Replayer | None = Replayer(name or type(block).__name__, block, on_host)
@@ -112,37 +134,6 @@ class _CheckpointedForward:
                 self._block.forward = self._previous
 
 
-class _CacheSwitch:
-    """Turns a Hugging Face model's default KV cache off while it trains.
-
-    The cache would keep two activations for each block. One that the caller asks for still works.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        configs = (vars(module).get("config") for module in model.modules())
-        with_cache: dict[int, Any] = {id(c): c for c in configs if hasattr(c, "use_cache")}
-        self._configs = list(with_cache.values())
-        self._switched: list[Any] = []
-
-    def attach(self, model: nn.Module) -> list[RemovableHandle]:
-        if not self._configs:
-            return []
-        return [
-            model.register_forward_pre_hook(self._switch_off),
-            model.register_forward_hook(self._switch_back, always_call=True),
-        ]
-
-    def _switch_off(self, model: nn.Module, args: Any) -> None:
-        if model.training and torch.is_grad_enabled():
-            self._switched += [config for config in self._configs if config.use_cache]
-            for config in self._switched:
-                config.use_cache = False
-
-    def _switch_back(self, model: nn.Module, args: Any, output: Any) -> None:
-        while self._switched:
-            self._switched.pop().use_cache = True
-
-
 def _warn_of_missing_blocks(
     model: nn.Module, section: ActivationCheckpointingConfig, found_any: bool
 ) -> None:
@@ -158,11 +149,6 @@ def _warn_of_missing_blocks(
             "the children of a ModuleList or Sequential, other than single layers. Name the "
             "classes to checkpoint in activation_checkpointing.modules."
         )
-
-
-def _is_plain(module: nn.Module) -> bool:
-    """Whether it is one of torch's single layers, which keep little more than their input."""
-    return type(module).__module__.startswith("torch.nn.") and not list(module.children())
 
 
 def _checkpoints_itself(block: nn.Module) -> bool:

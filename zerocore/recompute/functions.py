@@ -13,7 +13,7 @@ from zerocore.config import load_config
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
 from zerocore.parallel.mesh import tensor_parallel_rank
-from zerocore.recompute.replay import Replayer, copy_to_host
+from zerocore.recompute.replay import Replayer, copy_to_host, unpack_from_host
 from zerocore.torch_internals import tree_flatten, tree_unflatten
 
 _MODEL_PARALLEL_STREAM = "model-parallel-rng"
@@ -121,7 +121,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         results, result_structure = tree_flatten(repeatable(*own_args, **own_kwargs))
         return tuple(results)
 
-    saving = torch.autograd.graph.saved_tensors_hooks(_pack_on_host, _unpack_from_host)
+    saving = torch.autograd.graph.saved_tensors_hooks(_pack_on_host, unpack_from_host)
     with saving if _settings.on_host else nullcontext():
         results = torch.utils.checkpoint.checkpoint(run, *leaves, use_reentrant=True)
     return _unwrapped(tree_unflatten(results, result_structure))
@@ -169,10 +169,6 @@ def _with_same_streams(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _pack_on_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
     return copy_to_host(tensor), tensor.device
-
-
-def _unpack_from_host(packed: tuple[torch.Tensor, torch.device]) -> torch.Tensor:
-    return packed[0].to(packed[1], non_blocking=True)
 
 
 def _unwrapped(result: Any) -> Any:

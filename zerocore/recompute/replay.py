@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerocore.errors import UsageError
+from zerocore.recompute.kv_cache import is_cache
 from zerocore.torch_internals import tree_map
 
 #: The storages that `cpu_checkpointing` has filled and backward still needs.
@@ -38,6 +39,11 @@ def copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     host_storages.add(host.untyped_storage())
     _host_copies[tensor] = (tensor._version, weakref.ref(host))
     return host.copy_(tensor.detach(), non_blocking=True)
+
+
+def unpack_from_host(packed: tuple[torch.Tensor, torch.device]) -> torch.Tensor:
+    """A saved tensor, on the device that it came from."""
+    return packed[0].to(packed[1], non_blocking=True)
 
 
 class Replayer:
@@ -58,7 +64,7 @@ class Replayer:
                 inputs[id(tensor)] = _Kept(tensor, self._may_change(len(inputs)), self._on_host)
             return inputs[id(tensor)]
 
-        arguments = _map_leaves(keep, _is_activation, (args, kwargs))
+        arguments = _map_leaves(keep, is_activation, (args, kwargs))
         buffers = {key: _Kept(each, self._may_change(key)) for key, each in self._buffers().items()}
         first_call = [(args, kwargs)]
 
@@ -165,7 +171,7 @@ def _map_leaves(convert: Callable[[Any], Any], wanted: Callable[[Any], bool], tr
     def visit(leaf: Any) -> Any:  # If it named itself, the cycle would keep the tensors alive.
         if wanted(leaf):
             return convert(leaf)
-        if any(kind.__module__ == "transformers.cache_utils" for kind in type(leaf).__mro__):
+        if is_cache(leaf):
             leaf = copy.copy(leaf)
             vars(leaf).update(_map_leaves(convert, wanted, vars(leaf)))
         return leaf
@@ -173,7 +179,8 @@ def _map_leaves(convert: Callable[[Any], Any], wanted: Callable[[Any], bool], tr
     return tree_map(visit, tree)
 
 
-def _is_activation(leaf: Any) -> bool:
+def is_activation(leaf: Any) -> bool:
+    """Whether it is a tensor other than a parameter."""
     return isinstance(leaf, torch.Tensor) and not isinstance(leaf, nn.Parameter)
 
 

@@ -1,4 +1,4 @@
-"""Finding a model's blocks: the repeated parts that are unsharded, or recomputed, as one."""
+"""Finding a model's blocks: its repeated parts, each unsharded, recomputed or compiled as one."""
 
 from torch import nn
 
@@ -36,9 +36,20 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return blocks
 
 
+def composite_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The blocks that are worth recomputing or compiling, each under its first name."""
+    found = set(find_blocks(model).values())
+    return {n: each for n, each in model.named_modules() if each in found and not _is_plain(each)}
+
+
 def mark_as_block(module: nn.Module) -> None:
     """Have `find_blocks` take `module` as one block, wherever it stands."""
     setattr(module, _LEAF_MARK, True)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is one of torch's single layers, which keep little more than their input."""
+    return type(module).__module__.startswith("torch.nn.") and not list(module.children())
 
 
 def _is_stack(module: nn.Module) -> bool:

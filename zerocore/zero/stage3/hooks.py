@@ -12,10 +12,12 @@ from torch import nn
 
 from zerocore.comm.order import Order
 from zerocore.config import Config
-from zerocore.torch_internals import as_plain_tensors
+from zerocore.torch_internals import as_plain_tensors, between_graphs, keep_out_of_graphs
+from zerocore.zero.blocks import find_blocks
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.grads.reducer import hookable
 from zerocore.zero.params import ParamInfo, lookup
+from zerocore.zero.stage3.inner_calls import InnerCall
 from zerocore.zero.stage3.policy import prefetch_numel
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
@@ -25,6 +27,7 @@ class _Needs(NamedTuple):
     unit: object  # Set if the module is the root of a unit.
     buckets: list[Bucket]
     order: Order | None  # Set if peers may need this rank for their all-gathers.
+    inner_calls: Sequence[InnerCall] = ()  # Of a block's submodules.
 
 
 # The hooks are plain functions that look here, so a copy of the model is an ordinary model.
@@ -52,23 +55,42 @@ def install_hooks(
         scheduler.policy.add(bucket, units[name], bucket.plan.numel, budget if is_slow else None)
         undo.callback(scheduler.policy.remove, bucket)
         for info in bucket.plan.infos:
+            if is_sharded(info.parameter):  # A look at it would unshard it in the midst of tracing.
+                keep_out_of_graphs(type(info.parameter))
             if info.dtype.is_floating_point or info.dtype.is_complex:
                 _hook_parameter(info, bucket, is_joining_optimizer, undo)
 
     ours, own_buckets = {id(info.parameter) for info in infos}, set(buckets)
+    blocks = set(find_blocks(model).values())
+    in_blocks = {module for block in blocks for module in block.modules()} - {model}
+    inner_calls: dict[nn.Module, InnerCall] = {}
+
+    def buckets_of(module: nn.Module, recurse: bool) -> list[Bucket]:
+        fragments = filter(None, map(lookup, module.parameters(recurse)))
+        return [each.bucket for each in fragments if each.bucket in own_buckets]
+
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             continue
-        fragments = filter(None, map(lookup, module.parameters(recurse=False)))
-        own = [each.bucket for each in fragments if each.bucket in own_buckets]
-        needed = list(dict.fromkeys([*by_unit.get(name, []), *own]))
-        if needed or module is model or any(id(each) in ours for each in module.parameters()):
-            _needs[module] = _Needs(units.get(name), needed, order)
-            undo.callback(_needs.pop, module, None)
+        if buckets_of(module, recurse=False):
+            undo.enter_context(module.register_load_state_dict_pre_hook(_load_shards))
+        # Nothing can be unsharded in the middle of a graph, and any part of a block may be one.
+        held = buckets_of(module, recurse=module in in_blocks)
+        needed = list(dict.fromkeys([*by_unit.get(name, []), *held]))
+        if not (needed or module is model or any(id(each) in ours for each in module.parameters())):
+            continue
+        _needs[module] = _Needs(units.get(name), needed, order)
+        undo.callback(_needs.pop, module, None)
+        if module in in_blocks and module not in blocks:  # See Note [Inside a block].
+            inner_calls[module] = call = InnerCall(module, needed, _enter)
+            call.install()
+            undo.callback(call.remove)
+        else:
             undo.enter_context(module.register_forward_pre_hook(_enter, prepend=True))
             undo.enter_context(module.register_forward_hook(_leave, always_call=True))
-        if own:
-            undo.enter_context(module.register_load_state_dict_pre_hook(_load_shards))
+    for block in blocks.intersection(_needs):
+        calls = [inner_calls[module] for module in block.modules() if module in inner_calls]
+        _needs[block] = _needs[block]._replace(inner_calls=calls)
 
 
 def _hook_parameter(
@@ -107,13 +129,17 @@ def _full_shape_accumulator(info: ParamInfo) -> Any:
     return node
 
 
+@between_graphs
 def _enter(module: nn.Module, args: Any) -> None:
     if needs := _needs.get(module):
         if needs.order is not None:
             scheduler.expect(needs.order)
+        for call in needs.inner_calls:
+            call.install()
         scheduler.enter(module, needs.unit, needs.buckets)
 
 
+@between_graphs
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     scheduler.leave(module)
 

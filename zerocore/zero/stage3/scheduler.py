@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from zerocore.comm.order import Order
 from zerocore.errors import UsageError
-from zerocore.torch_internals import has_storage, storage_id, top_saved_tensors_hooks
+from zerocore.torch_internals import has_storage, never_a_graph, storage_id, top_saved_tensors_hooks
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
@@ -59,21 +59,27 @@ class Scheduler:
                 self.policy.keep_until_gradient(fragment.bucket)
             self.use(fragment.bucket)
 
+    @never_a_graph()
+    def is_prepared_for(self, buckets: Iterable[Bucket]) -> bool:
+        """Whether the calls that are running leave `enter` nothing to do."""
+        return (
+            bool(self._calls) and all(map(self.policy.is_in_call, buckets)) and not _needs_saver()
+        )
+
     def enter(self, module: nn.Module, unit: Hashable, buckets: Iterable[Bucket]) -> None:
         """Begin a module call, which needs `buckets`."""
         hooks = None
-        if torch.is_grad_enabled():
-            outer = top_saved_tensors_hooks()
-            if outer is None or not isinstance(getattr(outer[0], "__self__", None), _Saver):
-                saver = _Saver(self, outer)
-                hooks = saved_tensors_hooks(saver.pack, saver.unpack)
-                hooks.__enter__()
+        if _needs_saver():
+            saver = _Saver(self, top_saved_tensors_hooks())
+            hooks = saved_tensors_hooks(saver.pack, saver.unpack)
+            hooks.__enter__()
         self._calls.append((module, hooks))
         self.policy.enter(unit)
         for bucket in buckets:
             if not self.policy.is_in_call(bucket) and not bucket.views.is_all_summoned:
                 self.use(bucket)
 
+    @never_a_graph()
     def leave(self, module: nn.Module) -> None:
         """End a module call, and any inside it that an interrupt cut short."""
         if not any(called is module for called, _ in self._calls):
@@ -170,13 +176,22 @@ class _Saver:
         hooks: tuple[Any, Any] = outer or (_pack_plainly, _unpack_plainly)
         self._pack_other, self._unpack_other = hooks
 
+    @never_a_graph()
     def pack(self, tensor: torch.Tensor) -> Any:
         return self._scheduler.note_of(tensor) or self._pack_other(tensor)
 
+    @never_a_graph()
     def unpack(self, saved: Any) -> torch.Tensor:
         if isinstance(saved, _SavedWeight):
             return self._scheduler.read_note(saved)
         return self._unpack_other(saved)
+
+
+def _needs_saver() -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    top = top_saved_tensors_hooks()
+    return top is None or not isinstance(getattr(top[0], "__self__", None), _Saver)
 
 
 def _pack_plainly(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -13,7 +13,13 @@ import torch
 from torch import nn
 
 from zerocore.errors import UsageError
-from zerocore.torch_internals import as_plain_tensors, set_data, tree_leaves
+from zerocore.torch_internals import (
+    as_plain_tensors,
+    end_graph,
+    never_a_graph,
+    set_data,
+    tree_leaves,
+)
 from zerocore.zero.stage3.loading import ANSWERS
 
 # These never depend on the elements.
@@ -70,7 +76,13 @@ class _Sharded(torch.Tensor):
     ds_status = property(lambda _: ZeroParamStatus.NOT_AVAILABLE)
 
     @classmethod
+    @never_a_graph()
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            end_graph(
+                "A stage 3 weight is unsharded between graphs. Compile only blocks that hold all "
+                "the weights that they use, or leave fullgraph out."
+            )
         return _intercept(func, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -103,6 +104,17 @@ def end_graph(reason: str) -> None:
 def keep_out_of_graphs(tensor_class: type) -> None:
     """Have the compiler take tensors of exactly this class for ordinary objects."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(tensor_class)
+
+
+def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
+    """A block in which a traced checkpoint may change Python objects, in forward only."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def with_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The same for one call, made inside a checkpoint that the compiler is tracing."""
+    utils = torch._dynamo.utils
+    return utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
 
 
 def never_a_graph(callees_too: bool = True) -> Callable[[_Function], _Function]:

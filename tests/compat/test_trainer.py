@@ -116,4 +116,4 @@ def test_torch_compile(clients, llama, stage, regions):
     actual = clients("compiled.train", llama, auto_config(stage), regions, **changes)
     assert_same([result for result, _ in actual], [result for result, _ in expected])
     for _, graphs in actual:  # With regions the modules outside the blocks have graphs too.
-        assert graphs >= 1 if regions else graphs == 1
+        assert graphs == 1 or (regions and graphs > 1), graphs

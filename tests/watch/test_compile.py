@@ -301,3 +301,28 @@ def test_what_cannot_be_compiled_says_so(ranks):
             assert not engine.is_compiled
 
     ranks(2).run(run)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_llamas_blocks_share_a_graph_despite_its_kv_cache(ranks, checkpointing):
+    def make_model():
+        import transformers
+
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=8, num_hidden_layers=3, **sizes)
+        return transformers.LlamaForCausalLM(config)
+
+    def loss_of(model, rank, index):
+        tokens = batch(rank, index, 2, 6, 8).argmax(-1)
+        with torch.no_grad():
+            assert model(tokens).past_key_values.get_seq_length() == 6
+        return model(tokens, labels=tokens).loss
+
+    def run():
+        backend = Backend()
+        config = config_for(3, activation_checkpointing={"enabled": checkpointing})
+        check(make_model, config, backend, after=by_engine, loss_of=loss_of)
+        assert (backend.graphs, backend.runs) == (1, 18)
+
+    ranks(2).run(run)

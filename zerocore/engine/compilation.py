@@ -19,6 +19,7 @@ from zerocore.torch_internals import (
     is_compile_wrapper,
     never_a_graph,
     set_call_override,
+    side_effects_in_checkpoints,
 )
 from zerocore.zero.blocks import composite_blocks
 from zerocore.zero.model import ShardedModel
@@ -81,7 +82,8 @@ class _CompiledCall:
         inputs = (*args, *kwargs.values())
         if any(map(is_cache, inputs)):
             return call_with_hooks(self._module)(*args, **kwargs)
-        with saving_compiled_inputs(self._module, inputs):
+        # Hugging Face's layers set a global, which would leave a checkpointed one uncompiled.
+        with saving_compiled_inputs(self._module, inputs), side_effects_in_checkpoints():
             return self._compiled(*args, **kwargs)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:

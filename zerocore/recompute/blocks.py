@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,13 @@ from zerocore.config.sections import ActivationCheckpointingConfig
 from zerocore.log import is_first_rank, logger
 from zerocore.recompute.kv_cache import CacheSwitch
 from zerocore.recompute.replay import Replayer, copy_to_host, is_activation, unpack_from_host
-from zerocore.torch_internals import has_storage, never_a_graph, storage_id, tree_leaves
+from zerocore.torch_internals import (
+    has_storage,
+    never_a_graph,
+    storage_id,
+    tree_leaves,
+    with_side_effects,
+)
 from zerocore.zero.blocks import composite_blocks
 
 # How Hugging Face, torch's CheckpointWrapper, Swin and OpenMMLab mark a block that they checkpoint.
@@ -121,7 +128,9 @@ class _CheckpointedForward:
         if not self._replayer or not torch.is_grad_enabled() or _checkpoints_itself(self._block):
             return forward(*args, **kwargs)
         if torch.compiler.is_compiling():  # The compiler sees for itself what a block changes.
-            return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False, **kwargs)
+            return torch.utils.checkpoint.checkpoint(
+                partial(with_side_effects, forward), *args, use_reentrant=False, **kwargs
+            )
         if _is_inside_checkpoint():
             return forward(*args, **kwargs)
         return self._replayer(forward, *args, **kwargs)

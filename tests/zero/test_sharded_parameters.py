@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.parity import (
     assert_nothing_gathered,
     assert_same_weights,
     batch,
+    check_parity,
     config_for,
     engine_for,
     plain_loss,
@@ -23,6 +25,7 @@ from tests.parity import (
 )
 from zerocore.errors import RankMismatchError, UsageError
 from zerocore.zero import GatheredParameters, Init, ZeroParamStatus
+from zerocore.zero.bucket import Bucket
 
 
 class BusyConstructor(nn.Module):
@@ -182,6 +185,46 @@ def test_few_blocks_are_whole_at_any_moment(ranks, same_host):
         with engine_for(model, config_for(3, same_host_transport=same_host)) as engine:
             train_engine(engine, plain_loss, 2)
         assert len(counts) == 32 and 1 <= max(counts) <= 2
+
+    ranks(2).run(check)
+
+
+def embedder():
+    return nn.Sequential(nn.Embedding(5, 8), Block())
+
+
+def embedding_loss(model, rank, index):
+    return model(batch(rank, index).argmax(1) % 5).square().mean()
+
+
+@pytest.mark.parametrize("same_host", TRANSPORTS)
+def test_backward_does_not_all_gather_an_embedding(ranks, same_host):
+    def check():
+        in_backward, unshard = set(), Bucket.unshard
+
+        def note(bucket, backward):
+            if backward:
+                in_backward.add(bucket.plan.infos[0].unit)
+            unshard(bucket, backward)
+
+        with mock.patch.object(Bucket, "unshard", note):
+            check_parity(embedder, config_for(3, 2, same_host_transport=same_host), embedding_loss)
+        assert in_backward == {"1"}
+
+    ranks(2).run(check)
+
+
+def test_a_gradient_hook_reads_the_real_weight(ranks):
+    def check():
+        model, seen = seeded(embedder), []
+        weight, expected = model[0].weight, model[0].weight.detach().clone()
+        with engine_for(model, config_for(3, same_host_transport=False)) as engine:
+            torch.autograd.grad(embedding_loss(engine, 0, 0), weight)
+            assert_nothing_gathered(engine)
+            weight.register_hook(lambda _: seen.append(weight.detach().clone()))
+            engine.backward(embedding_loss(engine, 0, 0))
+            assert_nothing_gathered(engine)
+        torch.testing.assert_close(seen, [expected], rtol=0, atol=0)
 
     ranks(2).run(check)
 

@@ -104,16 +104,18 @@ def _hook_parameter(
             parameter.grad = None
 
     with hookable(info.parameter) as parameter:
-        # Autograd can only store a gradient on a parameter that has its full shape.
-        undo.enter_context(parameter.register_hook(partial(_unshard_for_gradient, bucket)))
+        undo.enter_context(parameter.register_hook(partial(_expect_gradient, bucket, info)))
         if not info.is_trained:
             undo.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
         undo.callback(id, _full_shape_accumulator(info))  # Which keeps it alive.
 
 
-def _unshard_for_gradient(bucket: Bucket, gradient: torch.Tensor) -> None:
-    if not bucket.views.is_all_summoned:
+def _expect_gradient(bucket: Bucket, info: ParamInfo, gradient: torch.Tensor) -> None:
+    """Autograd can only store a gradient on a parameter that has its full shape."""
+    if bucket.is_unsharded:
         scheduler.use(bucket)
+    elif is_sharded(info.parameter):
+        scheduler.lend_shape(bucket, info.parameter)
 
 
 def _full_shape_accumulator(info: ParamInfo) -> Any:

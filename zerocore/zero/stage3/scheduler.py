@@ -22,7 +22,7 @@ from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.policy import UnshardPolicy
-from zerocore.zero.stage3.sharded_param import is_sharded
+from zerocore.zero.stage3.sharded_param import drop_stand_in, is_sharded, set_stand_in
 
 
 class _SavedWeight(NamedTuple):
@@ -41,6 +41,7 @@ class Scheduler:
         self._calls: list[tuple[nn.Module, saved_tensors_hooks | None]] = []
         self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
         self._orders: set[Order] = set()  # Whose ranks may need this one in this pass.
+        self._with_stand_in: list[nn.Parameter] = []
 
     def is_active(self) -> bool:
         """Whether a pass is running, so that using a parameter unshards it."""
@@ -105,8 +106,18 @@ class Scheduler:
         self._by_storage[storage_id(bucket.views.unsharded)] = bucket
         return bucket.views.unsharded
 
+    def lend_shape(self, bucket: Bucket, parameter: nn.Parameter) -> None:
+        """Give a sharded parameter its full shape until backward ends, without an all-gather."""
+        backward_pass.join(self)
+        if bucket.needs_peers:
+            self.expect(bucket.order)
+        set_stand_in(parameter)
+        self._with_stand_in.append(parameter)
+
     def finish_backward(self) -> list[Order]:
         """Reshard what backward unsharded."""
+        while self._with_stand_in:
+            drop_stand_in(self._with_stand_in.pop())
         self.policy.end_backward()
         return list(self._orders if self._calls else self._end_pass())
 

@@ -134,6 +134,19 @@ def to_unsharded(parameter: nn.Parameter, value: torch.Tensor, watch: bool = Fal
     vars(parameter).pop("_data_was_used", None)
 
 
+def set_stand_in(parameter: nn.Parameter) -> None:
+    """Give a sharded parameter its full shape, in one element. A use still unshards it."""
+    with as_plain_tensors():
+        set_data(parameter, _nan(parameter.dtype, parameter.device).expand(full_shape(parameter)))
+
+
+def drop_stand_in(parameter: nn.Parameter) -> None:
+    """Undo `set_stand_in`, unless the parameter has been unsharded since."""
+    if is_sharded(parameter):
+        with as_plain_tensors():
+            set_data(parameter, parameter.new_empty(0))
+
+
 def data_was_used(parameter: nn.Parameter) -> bool:
     """Whether `.data` of a watched parameter was read or set."""
     return "_data_was_used" in vars(parameter)
@@ -145,6 +158,12 @@ def _become(parameter: nn.Parameter, mixin: type | None, value: torch.Tensor) ->
     set_data(parameter, value)
     if mixin is not None:
         parameter.__class__ = _mix(mixin, own_class)
+
+
+@functools.cache
+def _nan(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Code that gets past the interception must not compute with a plausible value."""
+    return torch.full((), torch.nan, dtype=dtype, device=device)
 
 
 @functools.cache

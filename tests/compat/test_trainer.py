@@ -108,7 +108,7 @@ def test_from_pretrained_never_holds_the_whole_model_at_stage_3(clients, tmp_pat
     assert max(peaks) < 0.75 * size  # Half of it is this rank's share.
 
 
-@pytest.mark.parametrize(("stage", "regions"), [(2, False), (3, False), (3, True)])
+@pytest.mark.parametrize(("stage", "regions"), [(3, False), (3, True), (2, False)])
 def test_torch_compile(clients, llama, stage, regions):
     """With regions accelerate compiles the modules itself. Otherwise it calls engine.compile."""
     changes = {"lora": stage == 3, "gradient_checkpointing": True}

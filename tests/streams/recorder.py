@@ -269,7 +269,8 @@ def _tensor_methods(recorder):
 def _origin():
     """The line that asked for the running op, and whether zerocore asked, rather than the model."""
     frame, is_autograd = sys._getframe(), False
-    while (file := frame.f_code.co_filename).startswith((_TORCH, _HERE)):
+    wrapper = f"{PACKAGE}zero/stage3/inner_calls.py"  # It only passes on the model's calls.
+    while (file := frame.f_code.co_filename).startswith((_TORCH, _HERE, wrapper)):
         is_autograd |= file.startswith(f"{_TORCH}autograd/")
         frame = frame.f_back
     is_ours = file.startswith(PACKAGE) and not is_autograd

@@ -1,7 +1,7 @@
 """The stage 3 policy, on buckets that only note what is done to them."""
 
 from zerocore.config import load_config
-from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_numel
+from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_limits
 
 
 class Noting:
@@ -24,7 +24,7 @@ def second_forward(calls, **zero):
     """What is launched and computed. Each call is a unit's; a bucket's name starts with it."""
     log, policy = [], UnshardPolicy()
     buckets = {name: Noting(name, log) for call in calls for name in call}
-    limits = prefetch_numel(load_config({"zero_optimization": zero}), [10])
+    limits = prefetch_limits(load_config({"zero_optimization": zero}), [10])
     for name, bucket in buckets.items():
         policy.add(bucket, name[0], 10, limits)
     for _ in range(2):

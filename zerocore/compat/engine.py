@@ -40,8 +40,8 @@ class _StatusOfSavedWeight:
     """
 
     def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
-        if tensor is None:  # torch.compile looks up each name of the class.
-            return self
+        if tensor is None:  # torch.compile looks up each name, and wants a descriptor's `__set__`.
+            return None
         if type(tensor) is torch.Tensor and backward_pass.is_running:
             return ZeroParamStatus.AVAILABLE
         raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")

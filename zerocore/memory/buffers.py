@@ -18,7 +18,7 @@ from zerocore.memory.tracing import Event, Mark
 from zerocore.zero.grads.policy import MOST_DOWNLOADS, ReducePolicy
 from zerocore.zero.layout import overlap
 from zerocore.zero.plan import BucketPlan, reduce_dtype
-from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_numel
+from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_limits
 from zerocore.zero.store import GRAD, PARAM, Tier
 
 # The first, a middle and the last micro-batch of a window each hold something else.
@@ -93,14 +93,14 @@ class _Weights:
         self._by_parameter: dict[str, _CountedBucket] = {}
         self._by_module: dict[str | None, list[_CountedBucket]] = {}
         plans = [plan for plan in state.planned.buckets if plan.sharding.reshards]
-        budget = prefetch_numel(config, (plan.numel for plan in plans))
+        limits = prefetch_limits(config, (plan.numel for plan in plans))
         for plan in plans:
             is_offloaded = state.planned.buckets[plan][PARAM].tier is Tier.HOST
             # A lone rank computes with the shard itself, if that is on the device.
             is_copied = plan.sharding.param_shards > 1 or is_offloaded
             bucket = _CountedBucket(is_copied * plan.numel * plan.dtype.itemsize, self._held)
             unit, is_slow = plan.infos[0].unit, is_offloaded or not shares_memory
-            self._policy.add(bucket, unit, plan.numel, budget if is_slow else None)
+            self._policy.add(bucket, unit, plan.numel, limits if is_slow else None)
             self._buckets[plan] = bucket
             self._by_module.setdefault(unit, []).append(bucket)
             self._by_parameter |= {n: bucket for i in plan.infos for n in (i.name, *i.aliases)}
@@ -122,7 +122,9 @@ class _Weights:
             self._policy.end_pass()
             self._is_backward = True
         elif mark.name in self._by_parameter:
-            self._policy.use(self._by_parameter[mark.name], self._is_backward)
+            bucket = self._by_parameter[mark.name]
+            if mark.event is Event.USE or bucket.is_unsharded:  # A gradient needs no all-gather.
+                self._policy.use(bucket, self._is_backward)
 
     def done_with(self, plan: BucketPlan) -> None:
         if plan in self._buckets:

@@ -18,7 +18,7 @@ from zerocore.zero.bucket import Bucket
 from zerocore.zero.grads.reducer import hookable
 from zerocore.zero.params import ParamInfo, lookup
 from zerocore.zero.stage3.inner_calls import InnerCall
-from zerocore.zero.stage3.policy import prefetch_numel
+from zerocore.zero.stage3.policy import prefetch_limits
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
 
@@ -45,14 +45,14 @@ def install_hooks(
     """Unshard `buckets` for the model's forward and backward, until `undo` is closed."""
     if scheduler not in unsharders:
         unsharders.insert(0, scheduler)
-    budget = prefetch_numel(config, (bucket.plan.numel for bucket in buckets))
+    limits = prefetch_limits(config, (bucket.plan.numel for bucket in buckets))
     order = next((bucket.order for bucket in buckets if bucket.needs_peers), None)
     units: dict[str | None, object] = defaultdict(object)
     by_unit: dict[str | None, list[Bucket]] = defaultdict(list)
     for bucket in buckets:
         name, is_slow = bucket.plan.infos[0].unit, bucket.needs_peers or bucket.is_offloaded
         by_unit[name].append(bucket)
-        scheduler.policy.add(bucket, units[name], bucket.plan.numel, budget if is_slow else None)
+        scheduler.policy.add(bucket, units[name], bucket.plan.numel, limits if is_slow else None)
         undo.callback(scheduler.policy.remove, bucket)
         for info in bucket.plan.infos:
             if is_sharded(info.parameter):  # A look at it would unshard it in the midst of tracing.

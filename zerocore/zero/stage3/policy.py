@@ -50,7 +50,7 @@ class _Usage:
     successors: dict[_Visit, tuple[weakref.ref[Unshardable], _Visit]] = field(default_factory=dict)
 
 
-def prefetch_numel(config: Config, bucket_numels: Iterable[int]) -> PrefetchLimits:
+def prefetch_limits(config: Config, bucket_numels: Iterable[int]) -> PrefetchLimits:
     """The limits for an engine with these sharded buckets."""
     zero = config.zero_optimization
     room = max(0, zero.stage3_max_live_parameters - max(bucket_numels, default=0))

@@ -30,6 +30,7 @@ NOT_FOR_TENSORS = {
     "launcher/": "",  # Processes.
     "comm/channel.py": "work.wait",  # Messages between hosts.
     "comm/gloo.py": "work.wait",  # CPU ranks only.
+    "comm/gloo_setup.py": "",  # The store, and greetings between hosts.
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.

@@ -13,6 +13,20 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import zerocore
 from tests.checkpoint.runs import assert_same, state_of
+from tests.engine.changes import (
+    BF16,
+    CHANGES,
+    ZENFLOW,
+    add_block,
+    drop_group,
+    freeze,
+    partly_frozen,
+    regroup,
+    remove_block,
+    toggle_adapter,
+    unfreeze,
+    without_stem,
+)
 from tests.parity import (
     OFFLOADS,
     PLACEMENTS,
@@ -33,96 +47,9 @@ from tests.parity import (
     train_engine,
 )
 from tests.ranks import logged
-from zerocore.checkpoint.export import get_fp32_state_dict_from_zero_checkpoint
 from zerocore.errors import RankMismatchError, UsageError
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.store import Store
-
-BF16 = {"bf16": {"enabled": True}}
-ZENFLOW = OFFLOADS[1][1] | {
-    "zenflow": {"topk_ratio": 0.25, "update_interval": 2, "overlap_step": True}
-}
-
-
-class Adapted(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base = base
-        self.adapter = nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 13))
-
-    def forward(self, x):
-        return self.base(x) + self.adapter(x)
-
-
-def partly_frozen():
-    model = Net()
-    model.blocks[1].requires_grad_(False)
-    model.stem.requires_grad_(False)
-    return model
-
-
-def without_stem(make_optimizer):
-    return lambda parameters: make_optimizer(list(parameters)[2:])
-
-
-def unfreeze(model, optimizer):
-    model.blocks.requires_grad_(True)
-
-
-def freeze(model, optimizer):
-    model.head.requires_grad_(not model.head.weight.requires_grad)
-
-
-def add_group(model, optimizer):
-    if not model.stem.weight.requires_grad:
-        optimizer.add_param_group({"params": model.stem.requires_grad_().parameters(), "lr": 0.02})
-
-
-def add_block(model, optimizer):
-    model.blocks.insert(1, Block())
-    optimizer.add_param_group({"params": model.blocks[1].parameters(), "weight_decay": 0})
-
-
-def add_frozen_block(model, optimizer):
-    model.blocks.append(Block().requires_grad_(False))
-    optimizer.add_param_group({"params": model.blocks[-1].parameters()})
-
-
-def remove_block(model, optimizer):
-    if len(model.blocks) > 1:
-        del model.blocks[0]
-
-
-def toggle_adapter(model, optimizer):
-    block = model.blocks[-1]
-    if isinstance(block.up, Adapted):
-        block.up = block.up.base
-    else:
-        block.up = Adapted(block.up)
-        optimizer.param_groups[0]["params"] += block.up.adapter.parameters()
-
-
-def regroup(model, optimizer):
-    groups = optimizer.param_groups
-    optimizer.add_param_group({"params": [groups[0]["params"].pop(0)], "lr": 0.002})
-
-
-def drop_group(model, optimizer):
-    own = getattr(optimizer, "optimizer", optimizer)
-    if len(own.param_groups) > 1:
-        for parameter in own.param_groups[-1]["params"]:
-            parameter.requires_grad_(False)
-        own.param_groups = own.param_groups[:-1]
-
-
-def swap_blocks(model, optimizer):
-    model.blocks[0], model.blocks[-1] = model.blocks[-1], model.blocks[0]
-
-
-CHANGES = [
-    *(unfreeze, freeze, add_group, add_block, add_frozen_block),
-    *(remove_block, toggle_adapter, regroup, swap_blocks),
-]
 
 
 def run_script(model, optimizer, changes, ranks, batches, backward, step, call=None):
@@ -238,36 +165,6 @@ def test_all_other_state_keeps_every_bit(ranks, stage, zero):
     ranks(3).run(check)
 
 
-@pytest.mark.parametrize(("stage", "zero"), [(0, {}), (2, {}), (3, {}), OFFLOADS[3], (3, ZENFLOW)])
-def test_the_next_checkpoint_resumes(ranks, stage, zero, tmp_path):
-    def change(engine):
-        seed(1)
-        add_block(engine.module, engine.optimizer)
-        engine.module.blocks[1].bfloat16()
-        toggle_adapter(engine.module, engine.optimizer)
-        engine.module.blocks[-1].up.adapter.bfloat16()
-
-    def check():
-        config = config_for(stage, 1, zero, **BF16)
-        with engine_for(seeded(partly_frozen), config, adamw) as engine:
-            train_engine(engine, plain_loss, 1)
-            change(engine)
-            unfreeze(engine.module, engine.optimizer)
-            train_engine(engine, plain_loss, 2, first_step=1)
-            engine.save_checkpoint(tmp_path)
-            expected = train_engine(engine, plain_loss, 3, first_step=3), state_of(engine)
-
-        # The resumed script comes to its unfreezing only after the load.
-        with engine_for(seeded(partly_frozen), config, adamw) as engine:
-            change(engine)
-            engine.load_checkpoint(tmp_path)
-            unfreeze(engine.module, engine.optimizer)
-            actual = train_engine(engine, plain_loss, 3, first_step=3), state_of(engine)
-        assert_same(actual, expected)
-
-    ranks(2).run(check)
-
-
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_new_module_takes_the_first_ranks_values_and_a_removed_one_stays_usable(ranks, stage):
     def check():
@@ -307,66 +204,6 @@ def test_a_new_expert_may_be_shared_by_a_new_group(ranks, same_host):
 
     experts, heads = zip(*ranks(3).run(check), strict=True)
     assert experts[0] != experts[1] == experts[2] and heads[0] == heads[1] == heads[2]
-
-
-@pytest.mark.parametrize("stage", [1, 3])
-def test_parameters_that_have_moved_are_saved_under_their_new_names(ranks, stage, tmp_path):
-    def move(model):
-        swap_blocks(model, None)
-        model.blocks.insert(1, nn.Identity())
-        return model
-
-    def check():
-        config = config_for(stage, zero={"stage3_gather_16bit_weights_on_model_save": True})
-        with engine_for(seeded(Net), config) as engine:
-            move(engine.module)
-            engine.save_16bit_model(tmp_path)
-            engine.save_checkpoint(tmp_path)
-
-    ranks(2).run(check)
-    expected = move(seeded(Net)).state_dict()
-    assert_same(torch.load(tmp_path / "pytorch_model.bin"), expected)
-    assert_same(dict(get_fp32_state_dict_from_zero_checkpoint(tmp_path)), dict(expected))
-
-
-@pytest.mark.parametrize("kind", ["WarmupLR", "WarmupCosineLR"])
-def test_an_added_group_resumes_on_its_own_schedule(ranks, kind, tmp_path):
-    params = {"warmup_num_steps": 10, "warmup_type": "linear"}
-    params |= {"total_num_steps": 20} if "Cosine" in kind else {}
-    config = config_for(2, scheduler={"type": kind, "params": params})
-
-    def rates(resumes):
-        with engine_for(seeded(partly_frozen), config, without_stem(adamw)) as engine:
-            add_group(engine.module, engine.optimizer)
-            if resumes:
-                engine.load_checkpoint(tmp_path)
-            else:
-                train_engine(engine, plain_loss, 3)
-                engine.save_checkpoint(tmp_path)
-            train_engine(engine, plain_loss, 2)
-            return engine.get_lr()
-
-    assert ranks(1).run(rates, False) == ranks(1).run(rates, True)
-
-
-def test_a_frozen_parameter_resumes_with_its_master_under_an_optimizer_without_state(
-    ranks, tmp_path
-):
-    def check():
-        masters = []
-        for resumes in (False, True):
-            model = seeded(Net)
-            model.head.requires_grad_(not resumes)
-            with engine_for(model, config_for(2, **BF16), torch.optim.SGD) as engine:
-                if resumes:
-                    engine.load_checkpoint(tmp_path)
-                else:
-                    train_engine(engine, plain_loss, 2)
-                    engine.save_checkpoint(tmp_path)
-                masters.append(full_weights(model))
-        assert_same(*masters)
-
-    ranks(2).run(check)
 
 
 class Averaging(Net):

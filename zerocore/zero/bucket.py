@@ -313,5 +313,5 @@ class Bucket:
         if self.is_offloaded:
             host_copies().wait_for_uploads()
         self._writes += 1
-        elements, shard = self.param_shard_of(index)
-        shard.copy_(self.plan.infos[index].flatten(value.detach())[elements])
+        here, elements = overlap(self.param_range, self.plan.spans[index])
+        self.store.write_param(here, self.plan.infos[index].flatten(value.detach())[elements])

@@ -109,6 +109,10 @@ class Store:
                 self._views[name] = [shard[each] for each in self._slices]
         return self._views[name]
 
+    def write_param(self, where: slice, values: torch.Tensor) -> None:
+        """Put the script's edit into a slice of PARAM."""
+        self[PARAM][where].copy_(values)
+
     def allocated(self) -> Iterator[tuple[Buffer, torch.Tensor]]:
         """The buffers that take memory now."""
         return ((self._current(name), tensor) for name, tensor in self._tensors.items())

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,14 @@ class CudaAccelerator(Accelerator):
 
     def communication_backend_name(self) -> str:
         return "nccl"
+
+    def process_group_options(self, backend: str, timeout: timedelta) -> Any:
+        if backend != "nccl":
+            return None
+        options = torch.distributed.ProcessGroupNCCL.Options()
+        options.is_high_priority_stream = True  # Or a collective queues behind large kernels.
+        options._timeout = timeout  # torch warns if this is not the group's.
+        return options
 
     def library_versions(self) -> dict[str, str]:
         versions = {"CUDA": str(torch.version.cuda)}

@@ -3,6 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -74,6 +75,10 @@ class Accelerator(ABC):
 
     @abstractmethod
     def communication_backend_name(self) -> str: ...
+
+    def process_group_options(self, backend: str, timeout: timedelta) -> Any:
+        """`pg_options` for one of the engine's own process groups."""
+        return None
 
     def library_versions(self) -> dict[str, str]:
         """The device's own libraries, by name."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import types
 from unittest import mock
 
@@ -122,6 +123,12 @@ def mpu_of(**rank_lists):
 def gpu_collectives():
     """A block in which CPU ranks without the same-host transport call what GPU ranks would."""
     return mock.patch.object(communicators, "GlooCollectives", Collectives)
+
+
+def on_hosts(count):
+    """A block in which NCCL, and so the engine, would take the ranks for those of several hosts."""
+    host = dist.get_rank() * count // dist.get_world_size()
+    return mock.patch.dict(os.environ, NCCL_HOSTID=f"host-{host}")
 
 
 def _widened(parameter):

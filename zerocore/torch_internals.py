@@ -69,10 +69,10 @@ def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def has_views(tensor: torch.Tensor) -> bool:
-    """Whether another tensor shares its storage."""
+def has_views(tensor: torch.Tensor, known: int = 0) -> bool:
+    """Whether more than `known` other tensors share its storage."""
     # One use is the tensor's, and one is that of the storage object made here.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2 + known
 
 
 def move_to_private_copy(storage: torch.UntypedStorage) -> None:
@@ -94,6 +94,12 @@ def is_compile_wrapper(module: torch.nn.Module) -> bool:
 def between_graphs(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """Have the compiler call this before it traces anything, until the compiler is reset."""
+    if callback not in torch._dynamo.callback_handler.start_callbacks:
+        torch._dynamo.callback_handler.register_start_callback(callback)
 
 
 def end_graph(reason: str) -> None:

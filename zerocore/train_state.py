@@ -70,6 +70,6 @@ class TrainState:
             self.skip_watch.observe(verdict, self.model, self.global_steps)
             if verdict.apply:
                 self.optimizer.update(verdict.multiplier)
-                self.model.all_gather_params("step")
+                self.model.all_gather_params("step", overlap=True)
         finally:
             self.model.reducer.clear()

@@ -22,6 +22,7 @@ class Workload:
     context: int = 64
     tokens: int = 64  # For each rank and step.
     bf16: bool = False
+    compiled: bool = False  # Block by block.
     ranks: int = 2
     warm_up: int = 2
     steps: int = 31  # Timed.
@@ -33,7 +34,10 @@ class Workload:
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         heads = max(1, self.width // 64)
-        return _GPT["GPT"](self.vocabulary, self.context, self.width, self.depth, heads)
+        model = _GPT["GPT"](self.vocabulary, self.context, self.width, self.depth, heads)
+        for block in model.blocks if self.compiled else ():
+            block.compile()
+        return model
 
     def parameters(self) -> int:
         with torch.device("meta"):

@@ -78,6 +78,10 @@ def test_accumulation_and_wire_dtypes_take_effect(ranks, stage):
         bf16 = {"bf16": {"enabled": True}, "communication_data_type": "fp32"}
         assert summed([256, 0.5, 0.5], **bf16) == 257
         assert summed([256, 0.5, 0.5], **bf16, data_types={"grad_accum_dtype": "bf16"}) == 256
+        # As in PyTorch, where they wait in 16 bits on their rank.
+        assert summed([256, 0.5, 0.5], bf16={"enabled": True}) == (256 if stage < 2 else 257)
+        in_fp32 = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        assert summed([256, 0.5, 0.5, 0.5, 0.5], **in_fp32) == 258
         assert summed([257.0]) == 257
         assert summed([257.0], communication_data_type="bf16") == 256
 

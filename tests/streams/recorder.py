@@ -169,7 +169,8 @@ class Recorder(TorchDispatchMode):
         stream = self._group_streams[group.group_name]
         stream.wait_stream(self.accelerator.current_stream())
         self._note(name, tensors[1:], tensors[:1], stream.name)
-        self._collectives[dist.Work.unbox(result[-1])] = stream.record_event()
+        work = result[-1] if isinstance(result, tuple) else result
+        self._collectives[dist.Work.unbox(work)] = stream.record_event()
 
     def _place(self, name, result, operands, on_device):
         """The tensors of `result` that have new memory."""

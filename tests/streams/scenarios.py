@@ -20,6 +20,7 @@ from tests.parity import (
     batch,
     config_for,
     engine_for,
+    on_hosts,
     seeded,
     sgd,
 )
@@ -139,6 +140,19 @@ def leave_a_replay(run):
     run.train(skipped=[1] * dist.get_rank())
 
 
+def read_on_another_stream(run):
+    """The weights are still on their way, and forward must wait for them too."""
+    run.train(3)
+    accelerator = run.recorder.accelerator
+    stream, weight = accelerator.Stream(), run.engine.module.blocks[1].up.weight
+    stream.wait_stream(accelerator.current_stream())
+    with accelerator.stream(stream):
+        weight.detach()
+    run.train()
+    run.engine.destroy()
+    weight.sum()
+
+
 def adamw_on_vectors(parameters):
     """ZenFlow selects all of a vector, which leaves the host nothing to fetch."""
     return adamw([parameter for parameter in parameters if parameter.ndim == 1])
@@ -149,10 +163,11 @@ class Scenario(NamedTuple):
     config: dict
     ranks: int = 2
     make_optimizer: Callable | None = adamw
+    hosts: int = 1
 
     def record(self, folder):
         """This rank's trace."""
-        with recorded_run(self.config, folder, self.make_optimizer) as run:
+        with on_hosts(self.hosts), recorded_run(self.config, folder, self.make_optimizer) as run:
             self.script(run)
         return run.recorder.trace
 
@@ -180,6 +195,8 @@ def _by_name():
     yield "replay", Scenario(leave_a_replay, config_for(3))
     yield "evaluation", Scenario(only_evaluate, config_for(3, zero=WEIGHTS), 1, None)
     yield "hpz", Scenario(train, config_for(3, zero=both | {"zero_hpz_partition_size": 2}), 4)
+    yield "two-hosts", Scenario(train, config_for(2, **BF16), 4, hosts=2)
+    yield "another-stream", Scenario(read_on_another_stream, config_for(2))
     yield "read", Scenario(read_across_many_shards, config_for(1), 4)
     on_host = {"activation_checkpointing": {"cpu_checkpointing": True}}
     yield "cpu-checkpointing", Scenario(train, config_for(3, **on_host))

@@ -19,6 +19,7 @@ WAIT_NAMES = {
     "synchronize",
     "wait",
     "wait_event",
+    "wait_for_bucket",
     "wait_for_downloads",
     "wait_for_unshard",
     "wait_for_uploads",
@@ -34,6 +35,8 @@ NOT_FOR_TENSORS = {
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
+    "engine/compilation.py": "",  # It restores the blocks' calls.
+    "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.
 }
 
@@ -42,7 +45,7 @@ def waits_in_source():
     """Every method call with the name of a wait. The glob does not follow the two symlinks."""
     for path in sorted(Path(PACKAGE).rglob("*.py")):
         file = str(path).removeprefix(PACKAGE)
-        excused = tuple(text for start, text in NOT_FOR_TENSORS.items() if file.startswith(start))
+        excused = next((v for start, v in NOT_FOR_TENSORS.items() if file.startswith(start)), ())
         for node in ast.walk(ast.parse(path.read_text())):
             is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
             is_wait = is_method and WAIT.fullmatch(node.func.attr)

@@ -1,7 +1,7 @@
 """How bytes move: the collectives on flat buffers, in the form that GPU ranks use with NCCL.
 
-gloo.py and shared_memory/ override what CPU ranks do better another way. When a collective may
-start is not decided here, but in order.py.
+gloo.py and shared_memory/ override what CPU ranks do better another way, and two_level.py what
+several hosts do. When a collective may start is not decided here, but in order.py.
 """
 
 import copy
@@ -135,9 +135,7 @@ class Collectives:
             return Handle([packed], self.all_reduce(packed).work, None, self.order.channel)
         if not buffer.is_in_rank_order:
             packed = torch.cat([packed[shard.start : shard.stop] for shard in buffer.shards])
-        output = self.empty(len(buffer.shards[0]), buffer.dtype)
-        work = reduce_scatter_single(output, packed, group=self._reduce_group, async_op=True)
-        return Handle([output], work, packed, self.order.channel)
+        return self._reduce_scatter_flat(packed)
 
     def all_reduce(self, buffer: torch.Tensor) -> Handle[torch.Tensor]:
         """Replace every rank's buffer with their sum."""
@@ -180,6 +178,11 @@ class Collectives:
 
     def trim(self) -> None:
         """Give back the memory that `empty` keeps for reuse."""
+
+    def _reduce_scatter_flat(self, packed: torch.Tensor) -> Handle[list[Part]]:
+        output = self.empty(len(packed) // self.size, packed.dtype)
+        work = reduce_scatter_single(output, packed, group=self._reduce_group, async_op=True)
+        return Handle([output], work, packed, self.order.channel)
 
     def _select(self, ranks: Ranks) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(self.order.rank)

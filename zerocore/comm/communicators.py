@@ -16,6 +16,7 @@ from zerocore.comm.order import Order
 from zerocore.comm.shared_memory.collectives import SharedMemoryCollectives
 from zerocore.comm.shared_memory.link import HostLink, link_host
 from zerocore.comm.shutdown import let_gloo_finish
+from zerocore.comm.two_level import TwoLevelCollectives, find_levels
 from zerocore.comm.world import Ranks, init_distributed, new_private_group, ranks_of, select_device
 from zerocore.errors import RankLostError, RankMismatchError
 
@@ -67,10 +68,12 @@ class Communicators:
         subgroups: Iterable[Ranks] = (),
         link: HostLink | None = None,
         callers: Order | None = None,
+        two_level: bool = False,
     ) -> Collectives:
         """The collectives of `order` and its `subgroups`, on shared memory if `link` offers it.
 
         If only `callers` make the call, the whole job is needed only for a new process group.
+        `two_level` lets GPUs on several hosts add across those in fp32.
         """
         accelerator, groups = get_accelerator(), self._device_groups
         backend = accelerator.communication_backend_name()
@@ -80,7 +83,10 @@ class Communicators:
             return SharedMemoryCollectives(order, groups, link.arenas)
         if accelerator.device().type == "cpu":
             return GlooCollectives(order, groups)
-        self._make_groups(self._reduce_groups, backend, wanted, callers)
+        levels = find_levels(order) if two_level else None
+        self._make_groups(self._reduce_groups, backend, [*wanted, *(levels or ())], callers)
+        if levels is not None:
+            return TwoLevelCollectives(order, groups, self._reduce_groups, levels)
         return Collectives(order, groups, self._reduce_groups)
 
     def choose_transport(self, order: Order, same_host: bool) -> HostLink | None:

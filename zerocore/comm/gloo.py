@@ -1,11 +1,12 @@
 """The collectives of CPU ranks, where each pass over a buffer counts.
 
 gloo's reduce-scatter is an all-reduce of a copy, and its all-gather fills a copy too. Its
-all-to-all and its broadcast work in place, so these two are made of those.
+broadcasts and all-to-alls work in place, but queue for two threads, and then often use a link one
+way at a time. So these two are made of sends and receives, all posted at once.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,29 +15,62 @@ from zerocore.comm.collectives import Collectives, Handle, Work, as_bytes
 from zerocore.comm.gradient_buffer import GradientBuffer, are_replicas
 from zerocore.op_builder import Part
 
+_LONG_BYTES = 2**16
+# gloo stops reading a socket for good if the buffer of a posted receive has been freed.
+_unfinished: set["_Transfers"] = set()
 
-class _AllOf(NamedTuple):
-    works: list[Work]
+
+class _Transfers:
+    """Sends and receives, by the peer's index in the group. They are matched in posting order."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        sends: Mapping[int, torch.Tensor],
+        receives: Mapping[int, torch.Tensor],
+    ) -> None:
+        index, size = group.rank(), group.size()
+        self._works: list[Work] = []
+        self._error: RuntimeError | None = None
+        _unfinished.add(self)
+        try:
+            for distance in range(1, size):  # So that the ranks do not all begin with the same one.
+                if (source := (index + distance) % size) in receives:
+                    self._works += [group.recv([m], source, 0) for m in _messages(receives[source])]
+                if (target := (index - distance) % size) in sends:
+                    self._works += [group.send([m], target, 0) for m in _messages(sends[target])]
+        except RuntimeError as error:  # A peer has gone, which `Handle.wait` puts into words.
+            self._error = error
 
     def wait(self) -> None:
-        for work in self.works:
+        if self._error is not None:
+            raise self._error
+        while self._works:  # A second wait for one of them would never return.
+            work = self._works.pop()
             work.wait()
+        _unfinished.discard(self)
+
+
+def _messages(buffer: torch.Tensor) -> list[torch.Tensor]:
+    """If a peer dies, gloo fails every receive but the one that it is in the middle of.
+
+    So a long buffer's last byte is a message of its own, which `wait` asks for first.
+    """
+    data = as_bytes(buffer)
+    return [data] if len(data) < _LONG_BYTES else [data[:-1], data[-1:]]
 
 
 class GlooCollectives(Collectives):
     """A reduce-scatter gives each rank every sender's part of its shard, in the order of ranks."""
 
     def all_gather_into(self, output: torch.Tensor, shard: torch.Tensor) -> Handle[torch.Tensor]:
-        if self.is_alone:
+        if self._process_group is None:
             return Handle(output)
-        parts = output.view(self.size, shard.numel())
+        parts = dict(enumerate(output.view(self.size, shard.numel())))
+        work = _Transfers(self._process_group, dict.fromkeys(parts, shard), parts)
         if parts[self.index].data_ptr() != shard.data_ptr():
             parts[self.index].copy_(shard)
-        works = [
-            dist.broadcast(as_bytes(part), rank, group=self._process_group, async_op=True)
-            for rank, part in zip(self.ranks, parts, strict=True)
-        ]
-        return Handle(output, _AllOf(works), None, self.order.channel)
+        return Handle(output, work, None, self.order.channel)
 
     def gradient_buffer(
         self, spans: Sequence[range], shards: Sequence[range], dtype: torch.dtype
@@ -51,24 +85,19 @@ class GlooCollectives(Collectives):
             return super().reduce_scatter(buffer, is_packed, senders)
         me, length, dtype = self.order.rank, len(buffer.unsent), buffer.dtype
         packed, own = buffer.take() if is_packed else (None, None)
-        if self.is_alone:
+        if self._process_group is None:
             return Handle(self._with_own_part([], own, senders))
 
-        if packed is None:  # A sender may have no gradient, or none outside its own shard.
-            packed = self.empty(buffer.numel if me in senders else 0, dtype).zero_()
-        elif not buffer.is_in_rank_order:
-            others = (shard for shard in buffer.shards if shard != buffer.unsent)
-            starts = (start_in_buffer(shard, buffer.unsent) for shard in others)
-            packed = torch.cat([packed[start : start + length] for start in starts])
-        size = length * dtype.itemsize
-        outgoing = [size if rank != me and me in senders else 0 for rank in self.ranks]
-        incoming = [size if rank != me and rank in senders else 0 for rank in self.ranks]
-        received = self.empty(sum(incoming) // dtype.itemsize, dtype)
-        buffers = as_bytes(received), as_bytes(packed)
-        work = dist.all_to_all_single(
-            *buffers, incoming, outgoing, group=self._process_group, async_op=True
-        )
-        parts = self._with_own_part([*received.view(-1, length)], own, senders)
+        peers = [index for index, rank in enumerate(self.ranks) if rank != me]
+        sends = {}
+        if me in senders:
+            if packed is None:  # A sender may have no gradient, or none outside its own shard.
+                packed = self.empty(buffer.numel, dtype).zero_()
+            starts = (start_in_buffer(buffer.shards[index], buffer.unsent) for index in peers)
+            sends = {i: packed[at : at + length] for i, at in zip(peers, starts, strict=True)}
+        receives = {i: self.empty(length, dtype) for i in peers if self.ranks[i] in senders}
+        work = _Transfers(self._process_group, sends, receives)
+        parts = self._with_own_part([*receives.values()], own, senders)
         return Handle(parts, work, packed, self.order.channel)
 
     def _with_own_part(

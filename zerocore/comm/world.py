@@ -128,7 +128,7 @@ def new_private_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:
         dist.new_group, list(ranks), timeout=_timeout, backend=backend, group_desc="zerocore"
     )
     if backend != "gloo":
-        return make()
+        return make(pg_options=get_accelerator().process_group_options(backend, _timeout))
     world, rank = dist.group.WORLD, dist.get_rank()
     assert world is not None
     if world not in _jobs_with_interface:

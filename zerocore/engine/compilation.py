@@ -57,6 +57,7 @@ class Compilation:
         model = self._sharded.module
         if self._options is None or _is_compiled_by_script(model):
             return
+        self._sharded.param_all_gather.wait()  # It may have wrapped the blocks' calls.
         blocks = composite_blocks(model).values()
         set_call_override(model, None)  # It may have had no blocks before.
         for module in blocks or [model]:

@@ -26,8 +26,9 @@ from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.grads.reducer import LossScale, Reducer
 from zerocore.zero.handover import Saved, restore_state, save_state
 from zerocore.zero.optimizer import OptimizerFactory, ShardOptimizer
+from zerocore.zero.overlap import ParamAllGather
 from zerocore.zero.params import Fragment, ParamInfo
-from zerocore.zero.plan import reduce_dtype
+from zerocore.zero.plan import local_sum_dtype, reduce_dtype
 from zerocore.zero.stage3.hooks import install_hooks
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import PARAM, OffloadStateTypeEnum, Tier
@@ -59,6 +60,7 @@ class ShardedModel:
         self.optimizer_factory = optimizer_factory
         self.optimizer: ShardOptimizer | None = None
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
+        self.param_all_gather = ParamAllGather(module, [], may_overlap=False)
         self.offloaded: set[OffloadStateTypeEnum] = set()  # By `offload_states`.
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
@@ -104,13 +106,17 @@ class ShardedModel:
 
     def adopt_edits(self) -> None:
         """Reshard all buckets, keeping the script's edits. No peer may be reading meanwhile."""
+        self.param_all_gather.wait()
         if not backward_pass.is_running:
             scheduler.reset()
         for bucket in self.buckets:
             bucket.adopt_edits()
 
-    def all_gather_params(self, call: str) -> None:
-        """All-gather the updated parameters. It follows a barrier in the same `call`."""
+    def all_gather_params(self, call: str, overlap: bool = False) -> None:
+        """All-gather the updated parameters. It follows a barrier in the same `call`.
+
+        With `overlap` that may go on beside the next forward; see Note [Parameters in flight].
+        """
         self.check_on_device(call)
         copies = [bucket.param_copy for bucket in self.trained_buckets if bucket.param_copy]
         for copy in copies:
@@ -118,9 +124,7 @@ class ShardedModel:
         for copy in copies:
             copy.wait_for_write_back()
         with phase("communication"), self.collectives.reading_shards(call):
-            buckets = sorted(self.trained_buckets, key=lambda bucket: bucket.key)
-            for handle in [bucket.all_gather_params() for bucket in buckets]:
-                handle.wait()
+            self.param_all_gather.launch(overlap)
 
     def register_shards(self, call: str) -> None:
         """Tell the transport of the parameter shards, which are new or have moved. Collective."""
@@ -188,7 +192,9 @@ class ShardedModel:
         self, planned: ModelPlan, call: str, is_rebuild: bool = False, keep_grads: bool = False
     ) -> None:
         subgroups, callers = planned.subgroups(self.mesh.rank), self.order if is_rebuild else None
-        collectives = get_communicators().collectives(self.order, subgroups, self._link, callers)
+        collectives = get_communicators().collectives(
+            self.order, subgroups, self._link, callers, not self.config.communication_data_type
+        )
         saved: dict[int, Saved] = {}
         before = [info for bucket in self.buckets for info in bucket.plan.infos]
         for owner in dict.fromkeys([self] * is_rebuild + planned.current_owners()):
@@ -219,6 +225,7 @@ class ShardedModel:
         self.trained_buckets = [bucket for bucket in self.buckets if bucket.plan.is_trained]
         for bucket in self.trained_buckets:
             bucket.prepare_training(reduce_dtype(bucket.plan, self.mesh, self.config))
+            bucket.local_grads.sum_dtype = local_sum_dtype(bucket.plan, self.mesh, self.config)
         self.changes = ChangeDetector(self.module, lambda: self.param_groups, self.infos)
         if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
             is_joining = self.changes.is_joining_optimizer
@@ -226,6 +233,8 @@ class ShardedModel:
                 self.module, self.infos, sharded, self.config, is_joining, self._stage3_hooks
             )
         self.reducer.attach(self.trained_buckets)
+        may_overlap = self.stage in (1, 2) and self.config.zero_optimization.overlap_comm
+        self.param_all_gather = ParamAllGather(self.module, self.trained_buckets, may_overlap)
         self.register_shards(call)
 
     def _compile_kernels(self) -> None:
@@ -252,6 +261,8 @@ class ShardedModel:
         self.reducer.drain()
 
     def _close_buckets(self) -> None:
+        self.param_all_gather.wait()
+        self.param_all_gather = ParamAllGather(self.module, [], may_overlap=False)
         if self.optimizer is not None:
             self.optimizer.close()
         self.reducer.attach([])

@@ -18,6 +18,11 @@ from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Tier, s
 # make the ranks wait for each other more often.
 _HOST_BUCKET_LIMIT = 2**23
 _DEVICE_BUCKET_LIMIT = 2**26
+# A smaller model gets this many buckets, since nothing overlaps the first and the last transfer,
+# unless they would be so short that a collective's latency counts.
+_FEWEST_BUCKETS = 16
+_HOST_BUCKET_FLOOR = 2**20
+_DEVICE_BUCKET_FLOOR = 2**24
 # On GPUs a stage 3 unit is one bucket, since each of many ranks would get little of a smaller one.
 _DEVICE_UNIT_LIMIT = 2**29
 
@@ -93,6 +98,11 @@ def reduce_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
     return named_dtype(config.communication_data_type) or plan.dtype
 
 
+def local_sum_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
+    """The dtype in which a rank adds up micro-batches before it sends them, at stages 0 and 1."""
+    return named_dtype(config.data_types.grad_accum_dtype) or reduce_dtype(plan, mesh, config)
+
+
 def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> list[BucketPlan]:
     """The buckets, in the order of their first parameters, for a CPU device if `on_host`.
 
@@ -105,8 +115,16 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
         _HOST_BUCKET_LIMIT if on_host else _DEVICE_BUCKET_LIMIT,
     )
     unit_limit = min(_DEVICE_UNIT_LIMIT, zero.stage3_max_live_parameters // 2)
-    limits = {False: limit, True: limit if on_host else max(limit, unit_limit)}
+    floor = _HOST_BUCKET_FLOOR if on_host else _DEVICE_BUCKET_FLOOR
     persistent = _persistent_parameters(infos, config)
+
+    def layouts(members: list[ParamInfo], sharding: Sharding) -> list[Layout]:
+        sizes = [info.numel for info in members]
+        if sharding.reshards:
+            longest = limit if on_host else max(limit, unit_limit)
+        else:
+            longest = min(limit, max(floor, sum(sizes) // _FEWEST_BUCKETS))
+        return lay_out(sizes, longest, sharding.optimizer_shards)
 
     alike: dict[tuple[Sharding, Hashable], list[ParamInfo]] = defaultdict(list)
     for info in infos:
@@ -118,9 +136,7 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
     plans = [
         BucketPlan.of(members, layout, sharding, zero.stage)
         for (sharding, _), members in alike.items()
-        for layout in lay_out(
-            [info.numel for info in members], limits[sharding.reshards], sharding.optimizer_shards
-        )
+        for layout in layouts(members, sharding)
     ]
     order = {info: index for index, info in enumerate(infos)}
     return sorted(plans, key=lambda plan: order[plan.infos[0]])

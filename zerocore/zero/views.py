@@ -3,7 +3,7 @@
 import torch
 
 from zerocore.errors import UnsupportedError
-from zerocore.torch_internals import as_plain_tensors, move_to_private_copy
+from zerocore.torch_internals import as_plain_tensors, has_views, move_to_private_copy
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import to_unsharded
@@ -40,7 +40,12 @@ class PersistentViews:
         """With a storage object of its own, so that saving one parameter does not save them all."""
         span, width = self._plan.spans[index], self._plan.dtype.itemsize
         own = flat.untyped_storage()[span.start * width : span.stop * width]
-        return self._plan.infos[index].unflatten(flat.new_empty(0).set_(own))
+        return self._plan.infos[index].unflatten(flat.new_empty(0).set_(own)).data
+
+
+def has_aliases(plan: BucketPlan) -> bool:
+    """Whether the script keeps a tensor that shares memory with a persistent parameter."""
+    return any(has_views(info.parameter, known=1) for info in plan.infos)
 
 
 def versions(plan: BucketPlan) -> list[int]:

@@ -19,6 +19,7 @@ class LocalGradients:
     def __init__(self, plan: BucketPlan, buffer: GradientBuffer, shard: GradientShard) -> None:
         self.buffer = buffer
         self.sum: torch.Tensor | None = None  # Of earlier micro-batches. The buffer is then empty.
+        self.sum_dtype = buffer.dtype
         self._summed = 0  # A bit for each parameter in `sum`.
         self._plan, self._shard = plan, shard
 
@@ -46,7 +47,7 @@ class LocalGradients:
             self.buffer.take()
         if not (gradients := self._take(indices)):
             return
-        flat, spans = self._empty_sum(), self._plan.spans
+        flat, spans = self._empty_sum(self.sum_dtype), self._plan.spans
         if len(gradients) < len(spans):
             flat.zero_()
         if sources := {spans[i].start: gradient for i, gradient in gradients.items() if spans[i]}:
@@ -64,7 +65,7 @@ class LocalGradients:
     def restore(self, index: int, gradient: torch.Tensor) -> None:
         """Take back a part that `summed` gave."""
         if self.sum is None:
-            self.sum = self._empty_sum().zero_()
+            self.sum = self._empty_sum(torch.promote_types(self.sum_dtype, gradient.dtype)).zero_()
         span = self._plan.spans[index]
         self.sum[span.start : span.stop].copy_(gradient)
         self._summed |= 1 << index
@@ -85,8 +86,7 @@ class LocalGradients:
                     parameter.grad = None
         return gradients
 
-    def _empty_sum(self) -> torch.Tensor:
-        dtype = self._shard.declared.dtype
+    def _empty_sum(self, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(self._plan.numel, dtype=dtype, device=get_accelerator().device())
 
 

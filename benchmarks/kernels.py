@@ -4,7 +4,8 @@
 
 A step is the gradient norm, clipping, AdamW and the bf16 copy of the weights. Contenders take
 turns, so that noise hits all alike, and must reach the same weights. DeepSpeed joins on the host
-if it is installed. Where there is a GPU, it is measured first.
+if it is installed. "split" is zerocore with stage 3's split master. Where there is a GPU,
+it is measured first.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 
 from zerocore.accelerator import get_accelerator, host
-from zerocore.op_builder import AdamSegment, AdamSettings, FusedAdamBuilder, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings, FusedAdamBuilder, SplitMaster, ops_for
 
 HOST = torch.device("cpu")
 HOST_ELEMENTS, GPU_ELEMENTS, SMALL_ELEMENTS = 50_000_000, 250_000_000, 500_000
@@ -57,8 +58,26 @@ class Zerocore(Contender):
     def step(self) -> None:
         self.steps += 1
         norm = self.ops.sum_squares(self.grads).item() ** 0.5
-        segments = [AdamSegment(*tensors, self.steps) for tensors in self.state]
-        self.ops.adam(segments, ADAMW, min(1.0, MAX_NORM / (norm + 1e-6)))
+        self.ops.adam(self.segments(), ADAMW, min(1.0, MAX_NORM / (norm + 1e-6)))
+
+    def segments(self) -> list[AdamSegment]:
+        return [AdamSegment(*tensors, self.steps) for tensors in self.state]
+
+
+class Split(Zerocore):
+    def __init__(self, device: torch.device, elements: int, tensors: int) -> None:
+        super().__init__(device, elements, tensors)
+        self.splits = [
+            SplitMaster(weight, weight.short(), weight[::8].byte()) for weight in self.weights
+        ]
+        for split, master in zip(self.splits, self.masters, strict=True):
+            split.write(master)
+
+    def segments(self) -> list[AdamSegment]:
+        return [
+            AdamSegment(split.remainder, *tensors[1:], self.steps, split.ties)
+            for split, tensors in zip(self.splits, self.state, strict=True)
+        ]
 
 
 class Torch(Contender):
@@ -107,17 +126,19 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
     peers = [Torch]
     if device == HOST and any(importlib.metadata.distributions(name="deepspeed")):
         peers.append(DeepSpeed)
-    ours = Zerocore(device, elements, tensors)
+    ours, split = (kind(device, elements, tensors) for kind in (Zerocore, Split))
     others = {peer.__name__: peer(device, elements, tensors) for peer in peers}
     source, copy = (torch.ones(elements, device=device) for _ in range(2))
 
     work: dict[str, Callable[[], Any]] = {
         "zerocore": ours.step,
+        "split": split.step,
         **{name: other.step for name, other in others.items()},
         "norm": lambda: ours.ops.sum_squares(ours.grads),
         "copy": lambda: copy.copy_(source),
     }
     times = median_milliseconds(work, device, rounds)
+    torch.testing.assert_close([each.join() for each in split.splits], ours.masters, rtol=0, atol=0)
     for other in others.values():
         # A twentieth of one step: the peers' fp32 norm is not exact.
         torch.testing.assert_close(other.masters, ours.masters, rtol=0, atol=ADAMW.lr / 20)
@@ -130,6 +151,7 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
         "implementation": FusedAdamBuilder(device).choose().implementation,
         "elements": elements,
         "step_ms": {name: times[name] for name in ("zerocore", *others)},
+        "split_step_ms": times["split"],
         "speed_up": {name: times[name] / times["zerocore"] for name in others},
         "norm_gb_per_s": megabytes / times["norm"],
         "copy_gb_per_s": 2 * megabytes / times["copy"],  # Read and written.
@@ -141,6 +163,7 @@ def show(result: dict[str, Any]) -> None:
     for name, milliseconds in result["step_ms"].items():
         ratio = result["speed_up"].get(name)
         table.add_row(f"{name} step", f"{milliseconds:.2f} ms", ratio and f"{ratio:.2f}x")
+    table.add_row("zerocore step, split master", f"{result['split_step_ms']:.2f} ms")
     share = result["norm_gb_per_s"] / result["copy_gb_per_s"]
     table.add_row("zerocore norm", f"{result['norm_gb_per_s']:.1f} GB/s")
     table.add_row("Torch copy", f"{result['copy_gb_per_s']:.1f} GB/s", f"{share:.2f}x")

@@ -12,12 +12,15 @@ _SETTINGS = AdamSettings(lr=0, beta1=0, beta2=0, eps=1, weight_decay=0, decouple
 
 
 def compile_ahead(
-    device: torch.device, dtypes: Iterable[tuple[torch.dtype, torch.dtype, torch.dtype]]
+    device: torch.device,
+    dtypes: Iterable[tuple[torch.dtype, torch.dtype, torch.dtype]],
+    splits_masters: bool = False,
 ) -> None:
     """Run each variant that a step needs on one element, so that backward does not compile.
 
     `dtypes` has, for each bucket, that of its weights, and those in which its gradients are sent
-    and added up. This does nothing on a device without Triton kernels.
+    and added up. `splits_masters` says that some have a split master. This does nothing on a
+    device without Triton kernels.
     """
     builder = PackBuilder(device)
     if not builder.target.is_gpu or not builder.is_compatible():
@@ -32,4 +35,7 @@ def compile_ahead(
         ops.sum_squares([summed])
         ops.scale([summed], 1.0)
         copy = weight if weight.dtype in tables.DTYPES[1:] else None
-        ops.adam([AdamSegment(master, summed, exp_avg, exp_avg_sq, copy, 1)], _SETTINGS, 1.0)
+        segments = [AdamSegment(master, summed, exp_avg, exp_avg_sq, copy, 1)]
+        if splits_masters and weight.dtype is torch.bfloat16:
+            segments.append(segments[0]._replace(master=master.short(), ties=master.byte()))
+        ops.adam(segments, _SETTINGS, 1.0)

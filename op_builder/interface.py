@@ -34,12 +34,13 @@ Part = Tensor | Unpacked
 class AdamSegment(NamedTuple):
     """A run of elements that share a step count: flat, contiguous tensors of one length."""
 
-    master: Tensor  # fp32, like the moments.
+    master: Tensor  # fp32, like the moments. With `ties`, the int16 remainder of a bf16 `weight`.
     grad: Tensor  # fp32, bf16 or fp16. Only read.
     exp_avg: Tensor
     exp_avg_sq: Tensor
     weight: Tensor | None  # The bf16 or fp16 copy of `master`, to be written.
     step: int  # Of this update, counted from 1.
+    ties: Tensor | None = None  # A bit for each element; see Note [Split master].
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class AdamSettings:
     decoupled: bool  # AdamW's weight decay, rather than Adam's L2 term.
     bias_correction: bool = True
     # An element of `weight` that differs from the rounded `master` was edited in place by the
-    # user. With this on, the update starts from the edit; with it off, `weight` is never read.
+    # user. With this on, the update starts from the edit; with it off, `weight` is read only
+    # as part of a split master.
     adopt_weight_edits: bool = True
 
     def corrections(self, step: int) -> tuple[float, float]:

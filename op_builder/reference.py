@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zerocore.op_builder.columns import Columns
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
+from zerocore.op_builder.split_master import SplitMaster
 
 # Elements at a time, which bounds the temporaries however large a shard is.
 _PIECE = 1 << 22
@@ -39,11 +40,15 @@ def scale(tensors: Sequence[Tensor], multiplier: float) -> None:
 @torch.no_grad()
 def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float) -> None:
     """One step of torch.optim.Adam or AdamW on `grad * grad_multiplier`, then the 16-bit copy."""
-    for *tensors, step in segments:
-        step_size, root_correction = settings.corrections(step)
-        present = [tensor for tensor in tensors if tensor is not None]
-        for master, grad, exp_avg, exp_avg_sq, *weight in _pieces(*present):
-            if weight and settings.adopt_weight_edits:
+    for segment in segments:
+        step_size, root_correction = settings.corrections(segment.step)
+        pieces = _pieces(*(tensor for tensor in segment[:5] if tensor is not None))
+        for index, (master, grad, exp_avg, exp_avg_sq, *weight) in enumerate(pieces):
+            split = None
+            if segment.ties is not None:
+                split = SplitMaster(weight[0], master, segment.ties.split(_PIECE // 8)[index])
+                master = split.join()
+            elif weight and settings.adopt_weight_edits:
                 unedited = weight[0] == master.to(weight[0].dtype)
                 torch.where(unedited, master, weight[0], out=master)
             grad = grad.to(master.dtype) * grad_multiplier
@@ -55,7 +60,9 @@ def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplie
             exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
             denominator = exp_avg_sq.sqrt().div_(root_correction).add_(settings.eps)
             master.addcdiv_(exp_avg, denominator, value=-step_size)
-            if weight:
+            if split:
+                split.write(master)
+            elif weight:
                 weight[0].copy_(master)
 
 

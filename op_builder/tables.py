@@ -20,9 +20,10 @@ from zerocore.op_builder.interface import AdamSegment, AdamSettings, Unpacked
 
 # In the order of the C++ enum DType.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# The dtypes of the gradient and of the 16-bit copy, if there is one.
-AdamVariant = tuple[torch.dtype, torch.dtype | None]
-ADAM_VARIANTS = [(grad, weight) for grad in DTYPES for weight in (None, *DTYPES[1:])]
+# The dtypes of the gradient and of the 16-bit copy, if any, and whether the master is split.
+AdamVariant = tuple[torch.dtype, torch.dtype | None, bool]
+ADAM_VARIANTS = [(grad, weight, False) for grad in DTYPES for weight in (None, *DTYPES[1:])]
+ADAM_VARIANTS += [(grad, torch.bfloat16, True) for grad in DTYPES]
 PACK_VARIANTS = [(target, source) for target in DTYPES for source in DTYPES]
 
 
@@ -96,7 +97,8 @@ def sum_table(total: Tensor, part: Unpacked, chunk: int) -> Table | None:
 
 
 def adam_variant(segment: AdamSegment) -> AdamVariant:
-    return segment.grad.dtype, None if segment.weight is None else segment.weight.dtype
+    weight = None if segment.weight is None else segment.weight.dtype
+    return segment.grad.dtype, weight, segment.ties is not None
 
 
 def adam_tables(
@@ -104,14 +106,14 @@ def adam_tables(
 ) -> tuple[dict[AdamVariant, Table], list[AdamSegment]]:
     """Tables by variant, and the segments left over.
 
-    A row holds length, first chunk, the five addresses in AdamSegment's order, and as doubles the
+    A row holds length, first chunk, the six addresses in AdamSegment's order, and as doubles the
     step size and the inverse of the root correction.
     """
     cells: dict[AdamVariant, list[int]] = defaultdict(list)
     factors_of_step: dict[int, list[int]] = {}
     left_over = []
     for segment in segments:
-        master, grad, exp_avg, exp_avg_sq, weight, step = segment
+        master, grad, exp_avg, exp_avg_sq, weight, step, ties = segment
         length = master.numel()
         variant = adam_variant(segment)
         if not (
@@ -120,7 +122,11 @@ def adam_tables(
             and fits(exp_avg, length, device)
             and fits(exp_avg_sq, length, device)
             and (weight is None or fits(weight, length, device))
-            and master.dtype is exp_avg.dtype is exp_avg_sq.dtype is torch.float32
+            and (
+                ties is None or (fits(ties, -(-length // 8), device) and ties.dtype is torch.uint8)
+            )
+            and master.dtype is (torch.float32 if ties is None else torch.int16)
+            and exp_avg.dtype is exp_avg_sq.dtype is torch.float32
             and (variant in cells or variant in ADAM_VARIANTS)
         ):
             left_over.append(segment)
@@ -132,8 +138,8 @@ def adam_tables(
             row = cells[variant]
             row += (length, 0, master.data_ptr(), grad.data_ptr(), exp_avg.data_ptr())
             row += (exp_avg_sq.data_ptr(), 0 if weight is None else weight.data_ptr())
-            row += factors_of_step[step]
-    return {variant: table_of(flat, 9, chunk) for variant, flat in cells.items()}, left_over
+            row += (0 if ties is None else ties.data_ptr(), *factors_of_step[step])
+    return {variant: table_of(flat, 10, chunk) for variant, flat in cells.items()}, left_over
 
 
 class AdamConstants(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -27,10 +27,6 @@ ARGUMENT_TYPES = {
     "sums": "*fp64",
     "indices": "*i32",
     "probe": "*i32",
-}
-_DTYPE_VARIANTS: dict[str, Sequence[tuple[Any, ...]]] = {
-    "adam": tables.ADAM_VARIANTS,
-    "pack": tables.PACK_VARIANTS,
 }
 
 
@@ -56,7 +52,8 @@ class _Variant(NamedTuple):
 
 def compile_variants(op: str, target: BuildTarget) -> Iterator[CompiledKernel]:
     """Every variant of `op` that can be launched."""
-    for variant in _column_variants() if op == "columns" else _dtype_variants(op):
+    special = {"adam": _adam_variants, "columns": _column_variants}
+    for variant in special[op]() if op in special else _dtype_variants(op):
         name = f"{variant.kernel.__name__}[{variant.label}]"
         try:
             yield replace(
@@ -67,9 +64,18 @@ def compile_variants(op: str, target: BuildTarget) -> Iterator[CompiledKernel]:
 
 
 def _dtype_variants(op: str, module: ModuleType = triton_kernels) -> Iterator[_Variant]:
-    for dtypes in _DTYPE_VARIANTS.get(op, [(each,) for each in tables.DTYPES]):
-        label = ",".join(triton_dtype(dtype).name for dtype in dtypes if dtype)
-        yield _Variant(getattr(module, op), label, tuple(map(triton_dtype, dtypes)))
+    for dtypes in tables.PACK_VARIANTS if op == "pack" else [(each,) for each in tables.DTYPES]:
+        yield _Variant(getattr(module, op), _label(*dtypes), tuple(map(triton_dtype, dtypes)))
+
+
+def _adam_variants() -> Iterator[_Variant]:
+    for grad, weight, is_split in tables.ADAM_VARIANTS:
+        constants = triton_dtype(grad), triton_dtype(weight), is_split
+        yield _Variant(triton_kernels.adam, _label(grad, weight) + ",split" * is_split, constants)
+
+
+def _label(*dtypes: Any) -> str:
+    return ",".join(triton_dtype(dtype).name for dtype in dtypes if dtype)
 
 
 def _column_variants() -> Iterator[_Variant]:

@@ -61,7 +61,8 @@ class TritonOps:
         reference.adam(left_over, settings, grad_multiplier)
         constants = tables.AdamConstants.of(settings, grad_multiplier)
         for variant, table in by_variant.items():
-            arguments = *constants, *map(triton_dtype, variant)
+            grad, weight, is_split = variant
+            arguments = *constants, triton_dtype(grad), triton_dtype(weight), is_split
             if not self._launch_adam(triton_kernels.adam, table, *arguments):
                 done = set(map(id, left_over))
                 rest = [

@@ -7,6 +7,7 @@
 
 #include "columns.h"
 #include "loops.h"
+#include "split_master.h"
 
 namespace {
 
@@ -35,11 +36,12 @@ struct SumSegment : Extent {
 };
 
 struct AdamSegment : Extent {
-  float* master;
+  void* master;
   void* grad;
   float* exp_avg;
   float* exp_avg_sq;
   void* weight;
+  uint8_t* ties;
   double step_size, inverse_root_correction;
 };
 
@@ -121,24 +123,32 @@ bool pack(Target* target, const Source* source, float multiplier, Chunk chunk) {
   return is_clean(probe);
 }
 
-// A Weight of float stands for no 16-bit copy.
-template <class Grad, class Weight>
+// A Weight of float stands for no 16-bit copy, and a Master of uint16_t for the remainder.
+template <class Grad, class Weight, class Master>
 void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
-  constexpr bool kHasCopy = sizeof(Weight) == 2;
+  constexpr bool kHasCopy = sizeof(Weight) == 2, kIsSplit = sizeof(Master) == 2;
+  Master* masters = (Master*)segment.master;
   const Grad* grads = (const Grad*)segment.grad;
   Weight* weights = (Weight*)segment.weight;
   const float step_size = segment.step_size, correction = segment.inverse_root_correction;
 
   for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
-    prefetch(segment.master + at);
+    prefetch(masters + at);
     prefetch(grads + at);
     prefetch(segment.exp_avg + at);
     prefetch(segment.exp_avg_sq + at);
 
-    Floats master = load(segment.master + at, lanes);
+    Floats master;
+    uint32_t ties = 0;
+    if constexpr (kIsSplit) {
+      ties = TieBits(segment.ties, at, lanes).load();
+      master = join(load(weights + at, lanes), masters + at, ties, lanes);
+    } else {
+      master = load(masters + at, lanes);
+    }
     if constexpr (kHasCopy) {
       prefetch(weights + at);
-      if (c.adopt_edits) {
+      if (kIsSplit || c.adopt_edits) {
         Floats weight = load(weights + at, lanes);
         master = select(weight == rounded(master, Weight{}), master, weight);
       }
@@ -157,7 +167,10 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
 
     store(segment.exp_avg + at, exp_avg, lanes);
     store(segment.exp_avg_sq + at, exp_avg_sq, lanes);
-    store(segment.master + at, master, lanes);
+    if constexpr (kIsSplit)
+      store_remainder(masters + at, TieBits(segment.ties, at, lanes), ties, master, lanes);
+    else
+      store(masters + at, master, lanes);
     if constexpr (kHasCopy) store(weights + at, master, lanes);
   });
 }
@@ -184,11 +197,13 @@ void zerocore_scale(const Span* spans, int64_t count, int threads, int dtype, fl
 }
 
 void zerocore_adam(const AdamSegment* segments, int64_t count, int threads, int grad_dtype,
-                   int weight_dtype, const AdamConstants* constants) {
+                   int weight_dtype, bool is_split, const AdamConstants* constants) {
   for_each_chunk(segments, count, threads, [=](Chunk chunk) {
+    const AdamSegment& segment = segments[chunk.segment];
     with_type(grad_dtype, [&](auto grad) {
+      if (is_split) return adam<decltype(grad), BFloat16, uint16_t>(segment, *constants, chunk);
       with_type(weight_dtype, [&](auto weight) {
-        adam<decltype(grad), decltype(weight)>(segments[chunk.segment], *constants, chunk);
+        adam<decltype(grad), decltype(weight), float>(segment, *constants, chunk);
       });
     });
   });

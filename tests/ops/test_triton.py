@@ -15,7 +15,7 @@ from zerocore.op_builder.triton_ops import TritonOps
 
 # 128-bit accesses that a thread needs for its eight elements of a tensor.
 ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}
-INTERPRETED = ["test_kernels.py", "test_pack.py", "test_triton_fallback.py"]
+INTERPRETED = ["test_kernels.py", "test_pack.py", "test_split_master.py", "test_triton_fallback.py"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,6 +33,7 @@ def expected_accesses():
         expected[f"scale[{dtype}]"] = (count, count)
         expected[f"adam[{dtype}]"] = (6 + count, 6)
         expected[f"adam[{dtype},bf16]"] = expected[f"adam[{dtype},fp16]"] = (7 + count, 7)
+        expected[f"adam[{dtype},bf16,split]"] = (6 + count, 6)
         for source, loads in ACCESSES.items():
             expected[f"pack[{dtype},{source}]"] = (loads, count)
     return expected

@@ -171,3 +171,6 @@ def test_compile_ahead_launches_the_variants_of_a_step(ops, watch):
         "scale": [("fp32",)],
         "adam": [("fp32", "bf16")],
     }
+    compile_ahead(HOST, [(BF16, BF16, BF16), (FP16, FP16, FP32)], splits_masters=True)
+    adams = [dtypes for dtypes, _ in launches["adam"][1:]]
+    assert adams == [("bf16", "bf16"), ("bf16", "bf16"), ("fp32", "fp16")]

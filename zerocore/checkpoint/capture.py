@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,12 +12,13 @@ from zerocore.checkpoint.progress import (
     module_state,
     place_in_job,
 )
-from zerocore.checkpoint.tensors import as_bytes, dtype_name, flatten, is_dense
+from zerocore.checkpoint.tensors import LazyMaster, as_bytes, dtype_name, flatten, is_dense
 from zerocore.checkpoint.writer import Slice
 from zerocore.comm.control import Control
+from zerocore.op_builder import SplitMaster
 from zerocore.train_state import TrainState
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.optimizer import PENDING_MASTER, ShardOptimizer
 from zerocore.zero.params import Fragment, ParamInfo
 
 STATE_PREFIX = "state."
@@ -91,10 +92,12 @@ class _Parts:
 
     def trained(self, fragment: Fragment, optimizer: ShardOptimizer) -> Iterator[Slice]:
         info, record = fragment.info, self._record(fragment.info)
-        state, value = optimizer.snapshot(fragment), optimizer.exported_master(fragment)
-        arrays = {"value": value}
-        if value is not state.master and not torch.equal(value, state.master):
-            arrays["master"] = state.master  # An update is still on its way to these elements.
+        state = optimizer.snapshot(fragment)
+        if isinstance(master := state.stored_master, SplitMaster):
+            master = cast(torch.Tensor, LazyMaster(master))
+        arrays = {"value": (value := state.elements.get(PENDING_MASTER, master))}
+        if value is not master and not torch.equal(value, master):
+            arrays["master"] = master  # An update is still on its way to these elements.
         arrays.update({STATE_PREFIX + key: flat for key, flat in state.elements.items()})
         if fragment.is_used:
             arrays["gradient"] = fragment.grad

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from zerocore.log import warn_once
+from zerocore.op_builder import SplitMaster
 from zerocore.zero.adoption import current_value
 from zerocore.zero.model import ShardedModel
 
@@ -25,7 +26,9 @@ def consolidated_state_dict(
     for fragment in sorted(model.fragments(), key=lambda fragment: fragment.bucket.key):
         info = fragment.info
         if optimizer is not None and first in info.placement.ranks:
-            whole = fragment.all_gather(optimizer.exported_master(fragment).to(info.flat_dtype))
+            master = optimizer.snapshot(fragment).without_zenflow().stored_master
+            own = master.weight if isinstance(master, SplitMaster) else master.to(info.flat_dtype)
+            whole = fragment.all_gather(own)
             if is_first:
                 values[id(info.parameter)] = whole.cpu()
     for info in model.infos if is_first else ():  # Peers serve these reads from the barrier.

@@ -186,11 +186,11 @@ class Restoration:
                 yield record, "value", elements
 
     def _fragment_state(self, fragment: Fragment, old: FragmentState) -> FragmentState:
-        """The state to restore. It is read into the tensors of the old one, to need no memory."""
+        """The state to restore. It is read into the old one's tensors, or a split master's copy."""
         reader, record, master = self._reader, self._found.parameters.get(fragment.info), old.master
         if record is None:
             return FragmentState(master, {}, {})
-        elements = self._elements(fragment, record, old) if self._optimizer else {}
+        elements = self._elements(fragment, record, old.elements, master) if self._optimizer else {}
         if self._options.custom_load_fn is None:
             for array in ("value", "master") if self._optimizer else ("value",):
                 if array in record.arrays:
@@ -203,17 +203,17 @@ class Restoration:
         return FragmentState(master, elements, self._shared.get(fragment.info, {}))
 
     def _elements(
-        self, fragment: Fragment, record: Record, old: FragmentState
+        self, fragment: Fragment, record: Record, old: dict[str, torch.Tensor], master: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         elements = {}
         for array in record.arrays:
             if array.startswith(STATE_PREFIX):
                 key, dtype = array.removeprefix(STATE_PREFIX), self._reader.dtype(record, array)
                 if dtype == self._reader.dtype(record):  # Then it follows the master's precision.
-                    dtype = old.master.dtype
-                flat = old.elements.get(key)
+                    dtype = master.dtype
+                flat = old.get(key)
                 if flat is None or flat.dtype != dtype:
-                    flat = torch.empty_like(old.master, dtype=dtype)
+                    flat = torch.empty_like(master, dtype=dtype)
                 self._reader.read_into(flat, record, array, fragment.elements)
                 elements[key] = flat
         return elements

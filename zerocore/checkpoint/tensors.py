@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from zerocore.op_builder import SplitMaster
+
 #: The dtypes that safetensors has, with its names for them.
 CODES = {
     torch.bool: "BOOL",
@@ -56,9 +58,31 @@ def flatten(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
+class LazyMaster:
+    """Stands for a split master's fp32 tensor in a `Slice`. Only a copy to the host joins it."""
+
+    dtype, itemsize = torch.float32, 4
+
+    def __init__(self, master: SplitMaster) -> None:
+        self._master, self.shape = master, master.remainder.shape
+        self.nbytes = len(self) * self.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, elements: slice) -> "LazyMaster":
+        return LazyMaster(self._master.cut(elements.start, elements.stop))
+
+    def detach(self) -> "LazyMaster":
+        return self
+
+    def to(self, device: str, copy: bool = False) -> torch.Tensor:
+        return self._master.join().to(device)
+
+
 def as_bytes(flat: torch.Tensor) -> memoryview:
     """The bytes of a flat tensor: its own memory if that is contiguous and on the host."""
-    host = flat.detach().cpu().contiguous()
+    host = flat.detach().to("cpu").contiguous()
     return host.as_strided((len(host),), (1,)).view(torch.uint8).numpy().data
 
 

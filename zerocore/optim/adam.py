@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zerocore.errors import ConfigError
-from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings, SplitMaster, ops_for
 from zerocore.optim.engine_optimizer import forbid_direct_step
 from zerocore.torch_internals import step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
@@ -113,6 +113,7 @@ def _advance(fragment: Fragment) -> AdamSegment:
         for key in MOMENTS:
             state[key] = fragment.bucket.store.fragments(state_name(key))[fragment.index].zero_()
     state["step"] = step = int(state["step"]) + 1
-    return AdamSegment(
-        fragment.master, fragment.grad, state["exp_avg"], state["exp_avg_sq"], fragment.weight, step
-    )
+    master, tensors = fragment.stored_master, (fragment.grad, state["exp_avg"], state["exp_avg_sq"])
+    if isinstance(master, SplitMaster):
+        return AdamSegment(master.remainder, *tensors, master.weight, step, master.ties)
+    return AdamSegment(master, *tensors, fragment.weight, step)

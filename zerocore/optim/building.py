@@ -90,8 +90,9 @@ class OptimizerFactory:
 
     def declare_buffers(self, plan: BucketPlan, states: int = len(MOMENTS)) -> dict[str, Buffer]:
         """A bucket's buffers. One that allocates its own state is counted as keeping `states`."""
-        keys = MOMENTS if is_fusable(self.source) else [f"#{n}" for n in range(states)]
-        buffers = declare_buffers(plan, self._config, keys)
+        is_fused = is_fusable(self.source)
+        keys = MOMENTS if is_fused else [f"#{n}" for n in range(states)]
+        buffers = declare_buffers(plan, self._config, keys, is_fused and self._zenflow is None)
         if self._zenflow is None or not plan.is_trained:
             return buffers
         return zenflow.declare_buffers(plan, buffers, self._zenflow)

@@ -9,6 +9,7 @@ import torch
 
 from zerocore.errors import UnsupportedError, UsageError
 from zerocore.log import warn_once
+from zerocore.op_builder import SplitMaster
 from zerocore.step.loss_scale import LossScaler
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer
@@ -91,7 +92,7 @@ class EngineOptimizer(torch.optim.Optimizer):
         """This rank's share of the state. Only a checkpoint can move to other ranks."""
         shards = self._shards
         fragments = {
-            fragment.info.name: {"range": _range_of(fragment), **vars(shards.snapshot(fragment))}
+            fragment.info.name: _encode(fragment, shards.snapshot(fragment))
             for fragment in shards.model.fragments()
         }
         groups = group_settings(self.param_groups)
@@ -113,8 +114,7 @@ class EngineOptimizer(torch.optim.Optimizer):
         shards.discard_pending()
         shards.load_shared_state(state_dict["shared"])
         for fragment in model.fragments():
-            own = copy.deepcopy(saved[fragment.info.name])
-            shards.restore(fragment, FragmentState(own["master"], own["elements"], own["shared"]))
+            shards.restore(fragment, _decode(saved[fragment.info.name]))
             fragment.is_restored = True
         model.all_gather_params("optimizer.load_state_dict")
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
@@ -122,6 +122,24 @@ class EngineOptimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"EngineOptimizer({self.optimizer!r})"
+
+
+def _encode(fragment: Fragment, state: FragmentState) -> dict[str, Any]:
+    """Plain dicts, for `torch.load`. A split master stays so, since views take no memory."""
+    master = state.stored_master
+    return {
+        "range": _range_of(fragment),
+        "master": master._asdict() if isinstance(master, SplitMaster) else master,
+        "elements": state.elements,
+        "shared": state.shared,
+    }
+
+
+def _decode(saved: dict[str, Any]) -> FragmentState:
+    master = (
+        SplitMaster(**saved["master"]) if isinstance(saved["master"], dict) else saved["master"]
+    )
+    return FragmentState(master, *copy.deepcopy((saved["elements"], saved["shared"])))
 
 
 def _range_of(fragment: Fragment) -> tuple[int, int]:

@@ -59,8 +59,8 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
         return param.grad
     fragment = _fragment(param, "safe_get_full_grad")
     _barrier(fragment, "safe_get_full_grad")
-    gradient = _gradient(fragment, "safe_get_full_grad")
-    return fragment.all_gather(gradient.to(fragment.master.dtype)) if fragment.is_used else None
+    gradient = _gradient(fragment, "safe_get_full_grad").to(fragment.bucket.plan.master_dtype)
+    return fragment.all_gather(gradient) if fragment.is_used else None
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -72,8 +72,8 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     """This rank's slice of the gradient. None if no rank has used the parameter."""
     fragment = _fragment(param, "safe_get_local_grad")
-    gradient = _gradient(fragment, "safe_get_local_grad")
-    return _copy(fragment, gradient.to(fragment.master.dtype)) if fragment.is_used else None
+    gradient = _gradient(fragment, "safe_get_local_grad").to(fragment.bucket.plan.master_dtype)
+    return _copy(fragment, gradient) if fragment.is_used else None
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
@@ -163,7 +163,7 @@ def _write_master(fragment: Fragment, own: Tensor, call: str) -> None:
         optimizer.flush()
     with _writing_shards(fragment, call):
         state = _snapshot(fragment)
-        state.master.copy_(own)
+        state.stored_master = state.master.copy_(own)
         state.elements.pop(PENDING_MASTER, None)
         optimizer.restore(fragment, state)
         fragment.bucket.write(fragment.index, fragment.all_gather(state.master))

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zerocore.op_builder import SplitMaster
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer
-from zerocore.zero.params import Fragment, ParamInfo
-from zerocore.zero.store import MASTER
+from zerocore.zero.params import Fragment, ParamInfo, joined
 
 
 class Saved(NamedTuple):
     """Views of an old fragment's state. An old buffer is freed when its last one is dropped."""
 
     fragment: Fragment
-    master: torch.Tensor | None
+    master: torch.Tensor | SplitMaster | None
     elements: dict[str, torch.Tensor]
     shared: dict[str, Any]
     grad: torch.Tensor | None
@@ -34,14 +34,14 @@ def save_state(
             continue
         state = optimizer.snapshot(fragment)
         if not same_engine:
-            state = (
-                state.without_zenflow() if same_optimizer else FragmentState(state.master, {}, {})
-            )
+            bare = FragmentState(state.stored_master, {}, {})
+            state = state.without_zenflow() if same_optimizer else bare
         # A view of the weights themselves would keep a second copy of all of them alive.
-        is_weight = fragment.weight is None and new.dtype == old.dtype
+        has_master = fragment.weight is not None or fragment.bucket.store.is_split
+        is_weight = not has_master and new.dtype == old.dtype
         saved[id(old.parameter)] = Saved(
             fragment,
-            None if is_weight else state.master,
+            None if is_weight else state.stored_master,
             state.elements,
             state.shared,
             fragment.grad if same_engine and fragment.is_used else None,
@@ -58,7 +58,7 @@ def restore_state(optimizer: ShardOptimizer, saved: dict[int, Saved]) -> bool:
     has_widened = False
     for fragment in optimizer.model.fragments():
         info = fragment.info
-        fragment.bucket.store.shard(MASTER)  # Made only now, as the old ones are freed.
+        fragment.bucket.store.master(fragment.index)  # Made only now, as the old ones are freed.
         if old := saved.pop(id(info.parameter), None):
             _restore_saved(optimizer, fragment, old)
             has_widened |= old.fragment.info.dtype.itemsize < info.dtype.itemsize
@@ -77,7 +77,7 @@ def _restore_saved(optimizer: ShardOptimizer, fragment: Fragment, saved: Saved) 
 
     if saved.master is not None:
         # Where the new weights are not the old ones, they were edited or came from the first rank.
-        before = recut(saved.master).to(master)
+        before = recut(joined(saved.master)).to(master)
         is_unchanged = before.to(old.info.flat_dtype).to(fragment.info.flat_dtype) == master
         master = torch.where(is_unchanged, before, master)
     elements = {key: recut(saved.elements[key]) for key in sorted(saved.elements)}
@@ -95,13 +95,14 @@ def _restore_unsharded(
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     if info.numel and any(value.ndim and not value.numel() for value in tensors.values()):
         return  # It was made for a parameter that zero.Init had emptied.
+    master = fragment.master
     elements = {
-        key: torch.empty_like(fragment.master).copy_(info.flatten(value)[fragment.elements])
+        key: torch.empty_like(master).copy_(info.flatten(value)[fragment.elements])
         for key, value in tensors.items()
         if key != "step" and value.shape == info.shape
     }
     shared = {key: value for key, value in state.items() if key not in elements}
-    optimizer.restore(fragment, FragmentState(fragment.master, elements, shared))
+    optimizer.restore(fragment, FragmentState(master, elements, shared))
     fragment.is_restored = True
 
 

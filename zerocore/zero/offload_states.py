@@ -8,10 +8,24 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.errors import UsageError
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.store import GRAD, MASTER, PARAM, OffloadStateTypeEnum, Store, Tier, state_name
+from zerocore.zero.store import (
+    GRAD,
+    MASTER,
+    PARAM,
+    REMAINDER,
+    TIES,
+    OffloadStateTypeEnum,
+    Store,
+    Tier,
+    state_name,
+)
 
 _Kind = OffloadStateTypeEnum
-_BUFFERS = {_Kind.hp_params: MASTER, _Kind.lp_params: PARAM, _Kind.lp_grads: GRAD}
+_BUFFERS = {
+    _Kind.hp_params: (MASTER, REMAINDER, TIES),
+    _Kind.lp_params: (PARAM,),
+    _Kind.lp_grads: (GRAD,),
+}
 
 
 def offload_states(model: ShardedModel, include: Iterable[Any] | None, pin_memory: bool) -> None:
@@ -26,7 +40,7 @@ def offload_states(model: ShardedModel, include: Iterable[Any] | None, pin_memor
     new = kinds - model.offloaded
 
     def offload(store: Store) -> None:
-        names = {_BUFFERS.get(kind) for kind in new}
+        names = {name for kind in new for name in _BUFFERS.get(kind, ())}
         if _Kind.optim_states in new:
             names |= {name for name in store.declared if name.startswith(state_name(""))}
         store.offload([name for name in store.declared if name in names], pin_memory)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from zerocore.zero.params import Fragment
+from zerocore.op_builder import SplitMaster
+from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.store import Buffer, Category, Tier, state_name
 
@@ -23,9 +24,14 @@ PENDING_MASTER = "zenflow.pending"  # The master weights after an update that ha
 class FragmentState:
     """All that an optimizer knows of one fragment, in a form that does not depend on the cut."""
 
-    master: torch.Tensor
+    stored_master: torch.Tensor | SplitMaster
     elements: dict[str, torch.Tensor]  # Flat, and as long as the fragment.
     shared: dict[str, Any]  # Equal on all ranks: numbers, and tensors of any shape.
+
+    @property
+    def master(self) -> torch.Tensor:
+        """The master weights as one tensor, which is a new copy each time if they are split."""
+        return joined(self.stored_master)
 
     def without_zenflow(self) -> "FragmentState":
         """As plain Adam would have it, once the pending update has landed."""
@@ -33,7 +39,8 @@ class FragmentState:
             {key: value for key, value in state.items() if not key.startswith(ZENFLOW_PREFIX)}
             for state in (self.elements, self.shared)
         )
-        return FragmentState(self.elements.get(PENDING_MASTER, self.master), elements, shared)
+        master = self.elements.get(PENDING_MASTER, self.stored_master)
+        return FragmentState(master, elements, shared)
 
 
 class ShardOptimizer(ABC):
@@ -56,17 +63,20 @@ class ShardOptimizer(ABC):
             follow_edits(fragment.master, fragment.weight)
         elements = {key: v for key, v in fragment.state.items() if fragment.is_per_element(v)}
         shared = {key: value for key, value in fragment.state.items() if key not in elements}
-        return FragmentState(fragment.master, elements, shared)
+        return FragmentState(fragment.stored_master, elements, shared)
 
     def restore(self, fragment: Fragment, state: FragmentState) -> None:
         """Take over a state, with its tensors, and write this rank's part of the weights.
 
         No peer may be reading weights meanwhile, and `model.all_gather_params` must follow.
         """
-        state = state.without_zenflow()
-        fragment.master.copy_(state.master)
-        if fragment.weight is not None:
-            fragment.weight.copy_(fragment.master)
+        state, master = state.without_zenflow(), fragment.stored_master
+        if isinstance(master, SplitMaster):
+            master.write(state.master)
+        else:
+            master.copy_(state.master)
+            if fragment.weight is not None:
+                fragment.weight.copy_(master)
         fragment.state = dict(state.shared)
         for key, value in state.elements.items():
             stored = stored_state(fragment, key)
@@ -76,11 +86,6 @@ class ShardOptimizer(ABC):
     def write_state(self, fragment: Fragment, key: str, value: torch.Tensor) -> None:
         """Replace one of the `elements` of the fragment's snapshot."""
         self.snapshot(fragment).elements[key].copy_(value)
-
-    def exported_master(self, fragment: Fragment) -> torch.Tensor:
-        """The fragment's master weights as they will be once all pending work has landed."""
-        state = self.snapshot(fragment)
-        return state.elements.get(PENDING_MASTER, state.master)
 
     def shared_state(self) -> dict[str, Any]:
         """State that belongs to no fragment. It is JSON, and equal on all ranks."""

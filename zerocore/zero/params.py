@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from zerocore.op_builder import SplitMaster
 from zerocore.parallel.placement import Placement
 from zerocore.zero.layout import overlap
 from zerocore.zero.store import GRAD, MASTER, PARAM_COPY
@@ -81,9 +82,14 @@ class Fragment:
         return self.elements.stop - self.elements.start
 
     @property
+    def stored_master(self) -> torch.Tensor | SplitMaster:
+        """The weights that the optimizer updates, in fp32 or wider, as the store has them."""
+        return self.bucket.store.master(self.index)
+
+    @property
     def master(self) -> torch.Tensor:
-        """The weights that the optimizer updates, in fp32 or wider."""
-        return self.bucket.store.fragments(MASTER)[self.index]
+        """The same as one tensor, which is a copy if they are split."""
+        return joined(self.stored_master)
 
     @property
     def grad(self) -> torch.Tensor:
@@ -92,7 +98,7 @@ class Fragment:
 
     @property
     def weight(self) -> torch.Tensor | None:
-        """The weights that the optimizer must write beside `master`, if those are separate."""
+        """The weights that the optimizer must write beside a whole `master`, if separate."""
         store = self.bucket.store
         return store.fragments(PARAM_COPY)[self.index] if MASTER in store.declared else None
 
@@ -132,6 +138,11 @@ class Fragment:
             for rank, shard in zip(group.ranks, plan.optimizer_shards, strict=True):
                 group.broadcast(full[overlap(span, shard)[0]], rank)
         return self.info.unflatten(full)
+
+
+def joined(master: torch.Tensor | SplitMaster) -> torch.Tensor:
+    """Master weights as one tensor."""
+    return master.join() if isinstance(master, SplitMaster) else master
 
 
 def lookup(parameter: torch.Tensor) -> Fragment | None:

@@ -12,7 +12,17 @@ from zerocore.parallel.mesh import Mesh
 from zerocore.parallel.placement import Placement
 from zerocore.zero.layout import Layout, Sharding, lay_out
 from zerocore.zero.params import ParamInfo
-from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Tier, state_name
+from zerocore.zero.store import (
+    GRAD,
+    MASTER,
+    PARAM,
+    PARAM_COPY,
+    REMAINDER,
+    TIES,
+    Buffer,
+    Tier,
+    state_name,
+)
 
 # Past these lengths a bucket only costs memory and delays the first reduce-scatter. Shorter ones
 # make the ranks wait for each other more often.
@@ -127,9 +137,12 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
 
 
 def declare_buffers(
-    plan: BucketPlan, config: Config, state_keys: Sequence[str] = ()
+    plan: BucketPlan, config: Config, state_keys: Sequence[str] = (), can_split: bool = False
 ) -> dict[str, Buffer]:
-    """A bucket's buffers, for an optimizer that keeps `state_keys` for each element."""
+    """A bucket's buffers, for an optimizer that keeps `state_keys` for each element.
+
+    `can_split` says that it can update a split master; see Note [Split master].
+    """
     zero = config.zero_optimization
     offloads_param = zero.offload_param.device == "cpu" and plan.sharding.reshards
     param = declare_param(plan, offloads_param, zero.offload_param.pin_memory)
@@ -143,7 +156,13 @@ def declare_buffers(
     # On the device the next forward's activations get its memory. Pinning is too slow to repeat.
     grad = copied._replace(dtype=grad_dtype, category="gradients", is_transient=tier is Tier.DEVICE)
     buffers = {PARAM: param, GRAD: grad}
-    if is_narrow := plan.dtype != plan.master_dtype:
+    is_narrow = plan.dtype != plan.master_dtype
+    # A persistent bucket's weights are edited in place, which only a whole master can detect.
+    may_split = can_split and plan.sharding.reshards and tier is param.tier is Tier.DEVICE
+    if may_split and plan.dtype is torch.bfloat16:
+        buffers[REMAINDER] = state._replace(dtype=torch.int16)
+        buffers[TIES] = state._replace(numel=state.numel // 8, dtype=torch.uint8)
+    elif is_narrow:
         buffers[MASTER] = state
     if tier is not param.tier:
         narrow = copied._replace(dtype=plan.dtype, category="buffers")

@@ -11,13 +11,17 @@ from typing import Literal, NamedTuple
 import torch
 
 from zerocore.accelerator import get_accelerator
+from zerocore.op_builder.split_master import SplitMaster, tie_bytes
+from zerocore.zero.layout import overlap
 
-#: The parameter shard. All other buffers are as long as the optimizer shard.
+#: The parameter shard. All other buffers are for the optimizer shard.
 PARAM = "param"
 #: The weights of the optimizer shard on the optimizer's tier, if PARAM is on another.
 PARAM_COPY = "param_copy"
 #: The same weights in fp32, if they are in 16 bits or must not be written in place.
 MASTER = "master"
+#: In place of MASTER, what PARAM lacks of it; see Note [Split master].
+REMAINDER, TIES = "remainder", "ties"
 GRAD = "grad"
 
 # What stands in for a buffer that is not declared.
@@ -66,7 +70,7 @@ def state_name(key: str) -> str:
 class Store:
     """One bucket's buffers on this rank. Each is allocated on first use.
 
-    MASTER then starts from the weights, and the others are uninitialized.
+    MASTER then starts from the weights, REMAINDER and TIES from 0, and the others uninitialized.
     """
 
     def __init__(
@@ -83,13 +87,22 @@ class Store:
         self._offloaded: dict[str, Buffer] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._views: dict[str, list[torch.Tensor]] = {}
+        # The weights that an edited fragment's remainder belongs to, by the ends of its slice.
+        self._unedited: dict[tuple[int, int], torch.Tensor] = {}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._tensors:
             self._tensors[name] = self._allocate(name)
             if name == MASTER:
                 self._tensors[name].copy_(self.shard(PARAM_COPY))
+            elif name in (REMAINDER, TIES):
+                self._tensors[name].zero_()
         return self._tensors[name]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the master weights are PARAM, REMAINDER and TIES."""
+        return REMAINDER in self.declared
 
     def tier(self, name: str) -> Tier:
         """Where a buffer is now."""
@@ -106,16 +119,35 @@ class Store:
         if name not in self._views:
             with torch.inference_mode(False):
                 shard = self.shard(name)
-                self._views[name] = [shard[each] for each in self._slices]
+                slices = map(tie_bytes, self._slices) if name == TIES else self._slices
+                self._views[name] = [shard[each] for each in slices]
         return self._views[name]
 
+    def master(self, index: int) -> torch.Tensor | SplitMaster:
+        """Views of one fragment's master weights. An edited element loses its remainder now."""
+        if not self.is_split:
+            return self.fragments(MASTER)[index]
+        master = SplitMaster(*(self.fragments(name)[index] for name in (PARAM, REMAINDER, TIES)))
+        own = self._slices[index]
+        if (unedited := self._unedited.pop((own.start, own.stop), None)) is not None:
+            master.remainder.masked_fill_((master.weight != unedited).to(master.ties.device), 0)
+        return master
+
     def write_param(self, where: slice, values: torch.Tensor) -> None:
-        """Put the script's edit into a slice of PARAM."""
+        """Put the script's edit into one parameter's slice of PARAM."""
+        if REMAINDER in self._tensors:
+            # The script may yet put the weights back, as after evaluating averaged ones.
+            elements = range(self.declared[PARAM].numel)
+            own = overlap(elements[self._optimizer_shard], elements[where])[0]
+            if (own.start, own.stop) not in self._unedited:
+                self._unedited[own.start, own.stop] = self.shard(PARAM)[own].clone()
         self[PARAM][where].copy_(values)
 
     def allocated(self) -> Iterator[tuple[Buffer, torch.Tensor]]:
         """The buffers that take memory now."""
-        return ((self._current(name), tensor) for name, tensor in self._tensors.items())
+        yield from ((self._current(name), tensor) for name, tensor in self._tensors.items())
+        for tensor in self._unedited.values():
+            yield self._current(PARAM)._replace(numel=len(tensor), category="optimizer"), tensor
 
     def swap(self, first: str, second: str) -> None:
         """Exchange the contents of two buffers that are declared alike, without a copy."""
@@ -144,6 +176,7 @@ class Store:
     def free(self, keep: Iterable[str] = ()) -> None:
         """Let go of all buffers but these."""
         self._tensors = {name: self._tensors[name] for name in keep}
+        self._unedited.clear()
         self._views.clear()
 
     def _current(self, name: str) -> Buffer:
@@ -153,6 +186,8 @@ class Store:
         if name in self._tensors:
             self._tensors[name] = self._allocate(name).copy_(self._tensors[name])
             self._views.clear()
+            if name == PARAM:
+                self._unedited = {k: v.to(self[PARAM].device) for k, v in self._unedited.items()}
 
     def _allocate(self, name: str) -> torch.Tensor:
         buffer, accelerator = self._current(name), get_accelerator()

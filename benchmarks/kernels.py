@@ -1,11 +1,10 @@
 """Times the optimizer step's kernels against torch's and DeepSpeed's, on the same work.
 
-    python benchmarks/kernels.py [--small] [--json FILE]
+    python benchmarks/kernels.py [--small] [--split] [--json FILE]
 
 A step is the gradient norm, clipping, AdamW and the bf16 copy of the weights. Contenders take
 turns, so that noise hits all alike, and must reach the same weights. DeepSpeed joins on the host
-if it is installed. "split" is zerocore with stage 3's split master. Where there is a GPU,
-it is measured first.
+if it is installed. Where there is a GPU, it is measured first.
 """
 
 import argparse
@@ -65,6 +64,8 @@ class Zerocore(Contender):
 
 
 class Split(Zerocore):
+    """zerocore with the split master of stage 3."""
+
     def __init__(self, device: torch.device, elements: int, tensors: int) -> None:
         super().__init__(device, elements, tensors)
         self.splits = [
@@ -122,23 +123,25 @@ def median_milliseconds(
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
-def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> dict[str, Any]:
-    peers = [Torch]
+def measure(
+    device: torch.device, elements: int, tensors: int, rounds: int, split: bool = False
+) -> dict[str, Any]:
+    peers = [Torch, Split] if split else [Torch]
     if device == HOST and any(importlib.metadata.distributions(name="deepspeed")):
         peers.append(DeepSpeed)
-    ours, split = (kind(device, elements, tensors) for kind in (Zerocore, Split))
+    ours = Zerocore(device, elements, tensors)
     others = {peer.__name__: peer(device, elements, tensors) for peer in peers}
     source, copy = (torch.ones(elements, device=device) for _ in range(2))
 
     work: dict[str, Callable[[], Any]] = {
         "zerocore": ours.step,
-        "split": split.step,
         **{name: other.step for name, other in others.items()},
         "norm": lambda: ours.ops.sum_squares(ours.grads),
         "copy": lambda: copy.copy_(source),
     }
     times = median_milliseconds(work, device, rounds)
-    torch.testing.assert_close([each.join() for each in split.splits], ours.masters, rtol=0, atol=0)
+    if split:
+        others["Split"].masters = [each.join() for each in others["Split"].splits]
     for other in others.values():
         # A twentieth of one step: the peers' fp32 norm is not exact.
         torch.testing.assert_close(other.masters, ours.masters, rtol=0, atol=ADAMW.lr / 20)
@@ -151,7 +154,6 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
         "implementation": FusedAdamBuilder(device).choose().implementation,
         "elements": elements,
         "step_ms": {name: times[name] for name in ("zerocore", *others)},
-        "split_step_ms": times["split"],
         "speed_up": {name: times[name] / times["zerocore"] for name in others},
         "norm_gb_per_s": megabytes / times["norm"],
         "copy_gb_per_s": 2 * megabytes / times["copy"],  # Read and written.
@@ -163,7 +165,6 @@ def show(result: dict[str, Any]) -> None:
     for name, milliseconds in result["step_ms"].items():
         ratio = result["speed_up"].get(name)
         table.add_row(f"{name} step", f"{milliseconds:.2f} ms", ratio and f"{ratio:.2f}x")
-    table.add_row("zerocore step, split master", f"{result['split_step_ms']:.2f} ms")
     share = result["norm_gb_per_s"] / result["copy_gb_per_s"]
     table.add_row("zerocore norm", f"{result['norm_gb_per_s']:.1f} GB/s")
     table.add_row("Torch copy", f"{result['copy_gb_per_s']:.1f} GB/s", f"{share:.2f}x")
@@ -191,6 +192,7 @@ def main() -> None:
         const=SMALL_ELEMENTS,
         help="a rehearsal, too small for the targets to mean anything",
     )
+    parser.add_argument("--split", action="store_true", help="also time a split master")
     parser.add_argument("--tensors", type=positive, default=1, help="to cut the elements into")
     parser.add_argument("--threads", type=positive, nargs="+", help="default: 1, 2, 4, ... cores")
     parser.add_argument("--rounds", type=positive, default=9)
@@ -206,9 +208,8 @@ def main() -> None:
     results = []
     for device, elements, threads in runs:
         torch.set_num_threads(threads)
-        results.append(
-            measure(device, options.elements or elements, options.tensors, options.rounds)
-        )
+        elements = options.elements or elements
+        results.append(measure(device, elements, options.tensors, options.rounds, options.split))
         show(results[-1])
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zerocore.op_builder.columns import Columns
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
-from zerocore.op_builder.split_master import SplitMaster
+from zerocore.op_builder.split_master import SplitMaster, follow_edits
 
 # Elements at a time, which bounds the temporaries however large a shard is.
 _PIECE = 1 << 22
@@ -49,8 +49,7 @@ def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplie
                 split = SplitMaster(weight[0], master, segment.ties.split(_PIECE // 8)[index])
                 master = split.join()
             elif weight and settings.adopt_weight_edits:
-                unedited = weight[0] == master.to(weight[0].dtype)
-                torch.where(unedited, master, weight[0], out=master)
+                follow_edits(master, weight[0])
             grad = grad.to(master.dtype) * grad_multiplier
             if settings.weight_decay and settings.decoupled:
                 master.mul_(1 - settings.lr * settings.weight_decay)

@@ -192,8 +192,9 @@ def _join(weight, remainders, ties, start, end, BLOCK: tl.constexpr):
     """See Note [Split master]."""
     pointers, mask = _tie_bytes(ties, start, end, BLOCK)
     tie = tl.load(pointers, mask=mask, other=0).to(tl.int32)[:, None] >> tl.arange(0, 8)[None, :]
-    bits = weight.to(tl.int32, bitcast=True) + _load(remainders, start, end, tl.int16, BLOCK)
-    return (bits + ((tl.reshape(tie, [BLOCK]) & 1) << 16)).to(tl.float32, bitcast=True)
+    remainder = _load(remainders, start, end, tl.int16, BLOCK)
+    remainder += tl.where(remainder == -0x8000, (tl.reshape(tie, [BLOCK]) & 1) << 16, 0)
+    return (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -137,18 +137,14 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
     prefetch(grads + at);
     prefetch(segment.exp_avg + at);
     prefetch(segment.exp_avg_sq + at);
+    if constexpr (kHasCopy) prefetch(weights + at);
 
     Floats master;
-    uint32_t ties = 0;
     if constexpr (kIsSplit) {
-      ties = TieBits(segment.ties, at, lanes).load();
-      master = join(load(weights + at, lanes), masters + at, ties, lanes);
+      master = load(SplitMaster{weights, masters, segment.ties}, at, lanes);
     } else {
       master = load(masters + at, lanes);
-    }
-    if constexpr (kHasCopy) {
-      prefetch(weights + at);
-      if (kIsSplit || c.adopt_edits) {
+      if (kHasCopy && c.adopt_edits) {
         Floats weight = load(weights + at, lanes);
         master = select(weight == rounded(master, Weight{}), master, weight);
       }
@@ -167,11 +163,12 @@ void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
 
     store(segment.exp_avg + at, exp_avg, lanes);
     store(segment.exp_avg_sq + at, exp_avg_sq, lanes);
-    if constexpr (kIsSplit)
-      store_remainder(masters + at, TieBits(segment.ties, at, lanes), ties, master, lanes);
-    else
+    if constexpr (kIsSplit) {
+      store(SplitMaster{weights, masters, segment.ties}, at, master, lanes);
+    } else {
       store(masters + at, master, lanes);
-    if constexpr (kHasCopy) store(weights + at, master, lanes);
+      if constexpr (kHasCopy) store(weights + at, master, lanes);
+    }
   });
 }
 

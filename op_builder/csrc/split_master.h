@@ -4,55 +4,53 @@
 
 #include "vector.h"
 
-// The lanes in which `x` is `value`, a bit for each.
-INLINE uint32_t lanes_equal_to(Bits x, uint32_t value) {
+// Whether some lane is a tie or NaN. Few vectors have one, and the others need no tie bits.
+INLINE bool is_special(Floats x) {
+  Bits low = (Bits)x << 16;
 #if defined(__AVX512F__)
-  return _mm512_cmpeq_epi32_mask((__m512i)x, _mm512_set1_epi32(value));
+  __mmask16 ties = _mm512_cmpeq_epi32_mask((__m512i)low, _mm512_set1_epi32(INT32_MIN));
+  return !_mm512_kortestz(ties, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q));
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps((__m256)(x == value));
+  return _mm256_movemask_ps((__m256)((low == 0x80000000) | (x != x)));
 #else
-  uint32_t mask = 0;
-  for (int lane = 0; lane < kLanes; ++lane) mask |= (x[lane] == value) << lane;
-  return mask;
+  auto special = (low == 0x80000000) | (x != x);
+  uint64_t halves[2];
+  memcpy(halves, &special, sizeof halves);
+  return halves[0] | halves[1];
 #endif
 }
 
-// Where a vector's tie bits are. With four lanes they are half a byte.
-struct TieBits {
-  uint8_t* bytes;
-  int size, shift;
-
-  INLINE TieBits(uint8_t* ties, uint64_t at, int lanes)
-      : bytes(ties + at / 8), size((lanes + 7) / 8), shift(kLanes < 8 ? at % 8 : 0) {}
-
-  INLINE uint32_t load() const {
-    uint32_t bits = size > 1 ? bytes[0] | bytes[1] << 8 : bytes[0];
-    return bits >> shift & ((1 << kLanes) - 1);
-  }
-
-  INLINE void flip(uint32_t bits) const {
-    for (int byte = 0; byte < size; ++byte) bytes[byte] ^= bits << shift >> 8 * byte;
-  }
+struct SplitMaster {
+  BFloat16* weights;
+  uint16_t* remainders;
+  uint8_t* ties;
 };
 
-// One element in 2^17 has its tie bit set, so the two branches below are seldom taken.
+INLINE Floats load(SplitMaster from, int64_t at, int lanes) {
+  ShortBits remainder = {};
+  memcpy(&remainder, from.remainders + at, lanes * sizeof *from.remainders);
+  Floats weight = load(from.weights + at, lanes);
+  Floats master = (Floats)((Bits)weight + (widen(remainder) ^ 0x8000) - 0x8000);  // Sign-extended.
+  if (__builtin_expect(!is_special(master), 1)) return master;
 
-INLINE Floats join(Floats weight, const uint16_t* remainders, uint32_t ties, int lanes) {
-  ShortBits low = {};
-  memcpy(&low, remainders, lanes * sizeof *remainders);
-  Bits bits = (Bits)weight + (widen(low) ^ 0x8000) - 0x8000;  // Which extends the sign.
-  if (__builtin_expect(ties, 0)) {
-    Bits carries = {};
-    for (int lane = 0; lane < kLanes; ++lane) carries[lane] = (ties >> lane & 1) << 16;
-    bits += carries;
-  }
-  return (Floats)bits;
+  Bits carries = {};
+  for (int lane = 0; lane < lanes; ++lane)
+    carries[lane] = (from.ties[(at + lane) / 8] >> (at + lane) % 8 & 1) << 16;
+  master = (Floats)((Bits)master + select(widen(remainder) == 0x8000, carries, Bits{}));
+  return select(weight == rounded(master, BFloat16{}), master, weight);
 }
 
-INLINE void store_remainder(uint16_t* to, TieBits ties, uint32_t old_ties, Floats master,
-                            int lanes) {
-  ShortBits low = narrow((Bits)master & 0xFFFF);
-  memcpy(to, &low, lanes * sizeof *to);
-  uint32_t changed = old_ties ^ lanes_equal_to((Bits)master & 0x1FFFF, 0x8000);
-  if (__builtin_expect(changed, 0)) ties.flip(changed);
+INLINE void store(SplitMaster to, int64_t at, Floats master, int lanes) {
+  ShortBits remainder = narrow((Bits)master & 0xFFFF);
+  ShortBits weight = narrow(((Bits)master + 0x8000) >> 16);
+  if (__builtin_expect(is_special(master), 0)) {
+    weight = encode(master, BFloat16{});
+    Bits is_tie = (Bits)(((Bits)master & 0x1FFFF) == 0x8000);
+    for (int lane = 0; lane < lanes; ++lane) {
+      uint8_t &byte = to.ties[(at + lane) / 8], bit = 1 << (at + lane) % 8;
+      byte = (byte & ~bit) | (is_tie[lane] & bit);
+    }
+  }
+  memcpy(to.remainders + at, &remainder, lanes * sizeof *to.remainders);
+  memcpy(to.weights + at, &weight, lanes * sizeof *to.weights);
 }

@@ -19,7 +19,7 @@ from zerocore.op_builder import SplitMaster
 from zerocore.optim import building
 from zerocore.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from zerocore.zero.plan import declare_buffers
-from zerocore.zero.store import TIES
+from zerocore.zero.store import REMAINDER
 
 
 def whole_masters():
@@ -44,7 +44,7 @@ def stores(engine):
 
 
 def count_ties(engine):
-    return sum(int(store[TIES].count_nonzero()) for store in stores(engine))
+    return sum(int((store[REMAINDER] == -0x8000).sum()) for store in stores(engine))
 
 
 def make_ties(engine):

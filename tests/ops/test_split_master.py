@@ -70,7 +70,7 @@ def test_every_weight_with_each_edge_of_the_remainder_round_trips():
 def test_adam_gives_the_bits_of_a_whole_master(ops, random, grad):
     shapes = [(0, 0), (13, 3), (1031, 0)] if grad == FP32 else [(300, 1)]
     pairs = [segment_pair(random, *shape, grad) for shape in shapes]
-    # The first step leaves the ties as they are, and the second must clear their bits.
+    # The first step leaves the ties as they are, and the second makes their bits stale.
     for settings in (STANDSTILL, ADAMW):
         ops.adam([*itertools.chain(*pairs)], settings, 0.37)
         for whole, parts in pairs:
@@ -84,14 +84,14 @@ def test_adam_over_a_chunk(ops, random):
     assert_same_state(parts, whole)
 
 
-def test_adam_sets_the_bits_of_new_ties(ops, device):
-    master = (1 + torch.arange(1031, device=device) / 256).clamp(max=1.5)
+@pytest.mark.parametrize("stale", [0, 255])
+def test_adam_writes_the_bits_of_new_ties(ops, device, stale):
+    master = 1 + torch.arange(1031, device=device) % 101 / 256
     parts = split(master + 2**-9)
-    assert not parts.ties.any()
+    parts.ties.fill_(stale)
     ones = torch.ones(3, len(master), device=device)
     settings = AdamSettings(2**-9, beta1=0, beta2=0, eps=0, weight_decay=0, decoupled=True)
     ops.adam([AdamSegment(parts.remainder, *ones, parts.weight, 1, parts.ties)], settings, 1.0)
-    assert parts.ties.any()
     assert_same_bits(parts.join(), master)
 
 

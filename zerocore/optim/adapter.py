@@ -13,10 +13,11 @@ from torch import optim
 from zerocore.accelerator import get_accelerator
 from zerocore.errors import UnsupportedError
 from zerocore.op_builder import ops_for
+from zerocore.op_builder.split_master import follow_edits
 from zerocore.optim.lion import Lion
 from zerocore.torch_internals import drop_step_hooks
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.optimizer import ShardOptimizer, follow_edits
+from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment
 from zerocore.zero.store import MASTER, PARAM_COPY
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from zerocore.op_builder import SplitMaster
+from zerocore.op_builder.split_master import SplitMaster, follow_edits
 from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.store import Buffer, Category, Tier, state_name
@@ -147,12 +147,3 @@ def stored_state(fragment: Fragment, key: str) -> torch.Tensor | None:
     """The fragment's part of the store's buffer for this key of the state, if it has one."""
     store, name = fragment.bucket.store, state_name(key)
     return store.fragments(name)[fragment.index] if name in store.declared else None
-
-
-def follow_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """Set `master` to `weight` wherever it no longer rounds to it."""
-    weight = weight.to(master.device)  # `offload_states` may have parted them.
-    rounded = master.to(weight.dtype)
-    # Edits are rare and `where` is slow on the host. On a device the test would be a wait.
-    if master.device.type != "cpu" or not torch.equal(weight, rounded):
-        torch.where(weight != rounded, weight, master, out=master)

@@ -120,6 +120,12 @@ def test_prediction_with_the_collectives_of_gpu_ranks(ranks, monkeypatch, stage,
     assert predicted == pytest.approx(max(ranks(2).run(measure_as_on_a_gpu)), rel=0.02)
 
 
+def test_prediction_with_split_masters(ranks):
+    config = with_small_buckets(config_for(2, 3, 0, False, bf16=True))
+    sizes = compare(ranks(2), Wide, {"input_ids": (8,)}, config)
+    assert_close(sizes, 0.02)
+
+
 def test_prediction_for_a_convolutional_net(ranks):
     assert_close(compare(ranks(2), partial(ConvNet, 8), IMAGES, config_for(8, 2, 1, True)), 0.05)
 

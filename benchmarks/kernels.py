@@ -1,6 +1,6 @@
 """Times the optimizer step's kernels against torch's and DeepSpeed's, on the same work.
 
-    python benchmarks/kernels.py [--small] [--json FILE]
+    python benchmarks/kernels.py [--small] [--split] [--json FILE]
 
 A step is the gradient norm, clipping, AdamW and the bf16 copy of the weights. Contenders take
 turns, so that noise hits all alike, and must reach the same weights. DeepSpeed joins on the host
@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 from zerocore.accelerator import get_accelerator, host
-from zerocore.op_builder import AdamSegment, AdamSettings, FusedAdamBuilder, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings, FusedAdamBuilder, SplitMaster, ops_for
 
 HOST = torch.device("cpu")
 HOST_ELEMENTS, GPU_ELEMENTS, SMALL_ELEMENTS = 50_000_000, 250_000_000, 500_000
@@ -57,8 +57,28 @@ class Zerocore(Contender):
     def step(self) -> None:
         self.steps += 1
         norm = self.ops.sum_squares(self.grads).item() ** 0.5
-        segments = [AdamSegment(*tensors, self.steps) for tensors in self.state]
-        self.ops.adam(segments, ADAMW, min(1.0, MAX_NORM / (norm + 1e-6)))
+        self.ops.adam(self.segments(), ADAMW, min(1.0, MAX_NORM / (norm + 1e-6)))
+
+    def segments(self) -> list[AdamSegment]:
+        return [AdamSegment(*tensors, self.steps) for tensors in self.state]
+
+
+class Split(Zerocore):
+    """zerocore with the split master of stage 3."""
+
+    def __init__(self, device: torch.device, elements: int, tensors: int) -> None:
+        super().__init__(device, elements, tensors)
+        self.splits = [
+            SplitMaster(weight, weight.short(), weight[::8].byte()) for weight in self.weights
+        ]
+        for split, master in zip(self.splits, self.masters, strict=True):
+            split.write(master)
+
+    def segments(self) -> list[AdamSegment]:
+        return [
+            AdamSegment(split.remainder, *tensors[1:], self.steps, split.ties)
+            for split, tensors in zip(self.splits, self.state, strict=True)
+        ]
 
 
 class Torch(Contender):
@@ -103,8 +123,10 @@ def median_milliseconds(
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
-def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> dict[str, Any]:
-    peers = [Torch]
+def measure(
+    device: torch.device, elements: int, tensors: int, rounds: int, split: bool = False
+) -> dict[str, Any]:
+    peers = [Torch, Split] if split else [Torch]
     if device == HOST and any(importlib.metadata.distributions(name="deepspeed")):
         peers.append(DeepSpeed)
     ours = Zerocore(device, elements, tensors)
@@ -118,6 +140,8 @@ def measure(device: torch.device, elements: int, tensors: int, rounds: int) -> d
         "copy": lambda: copy.copy_(source),
     }
     times = median_milliseconds(work, device, rounds)
+    if split:
+        others["Split"].masters = [each.join() for each in others["Split"].splits]
     for other in others.values():
         # A twentieth of one step: the peers' fp32 norm is not exact.
         torch.testing.assert_close(other.masters, ours.masters, rtol=0, atol=ADAMW.lr / 20)
@@ -168,6 +192,7 @@ def main() -> None:
         const=SMALL_ELEMENTS,
         help="a rehearsal, too small for the targets to mean anything",
     )
+    parser.add_argument("--split", action="store_true", help="also time a split master")
     parser.add_argument("--tensors", type=positive, default=1, help="to cut the elements into")
     parser.add_argument("--threads", type=positive, nargs="+", help="default: 1, 2, 4, ... cores")
     parser.add_argument("--rounds", type=positive, default=9)
@@ -183,9 +208,8 @@ def main() -> None:
     results = []
     for device, elements, threads in runs:
         torch.set_num_threads(threads)
-        results.append(
-            measure(device, options.elements or elements, options.tensors, options.rounds)
-        )
+        elements = options.elements or elements
+        results.append(measure(device, elements, options.tensors, options.rounds, options.split))
         show(results[-1])
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))

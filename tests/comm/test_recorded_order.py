@@ -241,9 +241,9 @@ def test_rank_0_of_a_thousand_takes_six_rounds_and_hides_all_but_the_ends():
     shape = first_of_many.NARROW._replace(width=64, shared_width=16, mlp_width=64, depth=5)
     with mock.patch.object(first_of_many, "CONTENDERS", ["zerocore"]):
         results = first_of_many.measure([1024], shape, 1, FORK_SERVER)
-    # Forward has the blocks, the embedding and the head, and backward needs no embedding.
-    # The persistent bucket adds one of each kind.
-    counts = {"host rounds": 6, "all-gathers": 7 + 6 + 1, "reduce-scatters": 7 + 1}
+    # Forward has the blocks, the embedding and the head. Backward needs no embedding, and finds the
+    # head and the last block kept. The persistent bucket adds one of each kind.
+    counts = {"host rounds": 6, "all-gathers": 7 + 4 + 1, "reduce-scatters": 7 + 1}
     # No product precedes the first block, or follows its gradients.
-    counts |= {"exposed all-gathers": 4, "exposed reduce-scatters": 3}
+    counts |= {"exposed all-gathers": 3, "exposed reduce-scatters": 3}
     assert results["zerocore", 1024][1] == counts

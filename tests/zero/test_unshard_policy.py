@@ -16,7 +16,7 @@ class Noting:
     def wait_for_unshard(self):
         self.is_unsharded = True
 
-    def reshard(self):
+    def reshard(self, keep):
         self.is_unsharded = self.is_launched = False
 
 

@@ -20,13 +20,14 @@ A pass that repeats itself needs no round for each task; see Note [Recorded pass
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
 from zerocore.comm.channel import Channel, by_rank
+from zerocore.comm.kept import KeptOutputs
 from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
 from zerocore.comm.world import Ranks, name_ranks
 from zerocore.errors import RankLostError, RankMismatchError
@@ -72,6 +73,13 @@ class Message(NamedTuple):
     reason: str = ""  # For the call, to show if the ranks' calls differ.
     report: Mapping[int, int] | None = None  # Of the replay since the last round.
     forgets: bool = False  # Whether recordings may name tasks that this rank no longer has.
+    keeps: int | None = None  # A digest, if it may begin a pass. See Note [Kept outputs].
+    has_lent: bool = False
+
+    @property
+    def start(self) -> Hashable:
+        """What the passes that this begins are recorded under."""
+        return self.task, self.in_pass, self.keeps
 
 
 class _Task(NamedTuple):
@@ -102,6 +110,7 @@ class Order:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.ranks, self.rank = channel.ranks, channel.rank
+        self.kept = KeptOutputs()
         self._tasks: dict[str, _Task] = {}
         self._everyone: dict[Ranks, dict[int, None]] = {}
         self._serials = itertools.count()
@@ -158,6 +167,16 @@ class Order:
             if task in self._play_round(message).launched:
                 return
         self._advance_replay(task, bits)
+
+    def begin_pass(self, task: str, in_pass: Pass) -> None:
+        """Play the round that a request for `task` would begin a pass with, but launch nothing."""
+        backward = in_pass is Pass.BACKWARD
+        priority = Priority.BACKWARD_TASK if backward else Priority.FORWARD_TASK
+        if self._first is None or self._first.priority != priority:
+            call = "backward" if backward else "forward"
+            message = Message(priority, call, task=task, in_pass=in_pass)
+            while self._play_round(message).priority != priority:
+                pass
 
     def end_pass(self, backward: bool) -> None:
         """Serve the peers until none needs anything more in this pass."""
@@ -218,19 +237,29 @@ class Order:
             message = message._replace(report=self._replay.report or None)
         if self._forgets:
             message, self._forgets = message._replace(forgets=True), False
+        if self._first is None and message.in_pass != Pass.NONE:
+            message = message._replace(keeps=self.kept.digest())
+        if self.kept.take_loans():
+            message = message._replace(has_lent=True)
         with phase("communication"):
             values, numbers = self.channel.exchange(message.call, list(message), number, timeout)
         self._in_use.clear()
         messages = [(ranks, Message(*fields)) for ranks, fields in values]
         self._after_backward.update(r for r, m in messages if m.priority == Priority.BACKWARD_END)
         priority = min(other.priority for _, other in messages)
-        chosen = disjoint_tasks(other for _, other in messages if other.priority == priority)
+        urgent = [other for _, other in messages if other.priority == priority]
+        chosen = disjoint_tasks(urgent)
+        first = next((each for each in (*chosen, *urgent) if each.task), None)
+        digests = {each.keeps for each in urgent} - {None}
+        if len(digests) > 1 or any(other.has_lent for _, other in messages):
+            self.kept.epoch += 1
+            first = first and first._replace(keeps=0)
 
         if self._replay is not None:
             self._end_replay(self._replay, messages, priority)
         if any(other.forgets for _, other in messages):
             self._recordings, self._recorded = Recordings(), None
-        self._follow_pass(chosen[0] if chosen else None, priority)
+        self._follow_pass(first, priority)
         if self._replay is not None:
             return _Round(priority, [], messages, numbers)
         for each in chosen:
@@ -241,10 +270,10 @@ class Order:
         """Begin a recording or a replay with a pass's first task, and end one with the pass."""
         if first is None:
             if self._first is not None and self._recorded and priority == self._first.priority + 1:
-                self._recordings.record((self._first.task, self._first.in_pass), self._recorded)
+                self._recordings.record(self._first.start, self._recorded)
             self._first = self._recorded = None
         elif self._first is None and first.in_pass != Pass.NONE:
-            self._first, start = first, (first.task, first.in_pass)
+            self._first, start = first, first.start
             entries = self._recordings.trusted(start)
             self._replay, self._recorded = (Replay(start, entries), None) if entries else (None, [])
         elif self._first is not None and priority != self._first.priority:

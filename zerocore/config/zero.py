@@ -105,8 +105,14 @@ class ZeroConfig(Section):
     )
     stage3_max_live_parameters: Size = works(
         1_000_000_000,
-        "Prefetching stops at this many unsharded elements, and a bucket at half.",
+        "Prefetching and reuse stop at this many unsharded elements, and a bucket at half.",
         "max_live_parameters",
+    )
+    stage3_max_reuse_distance: Size | None = works(
+        None,
+        "Weights that are needed again within this many elements are not gathered again. Unset, "
+        "only those that the next pass starts with; 0, none.",
+        "max_reuse_distance",
     )
     stage3_gather_16bit_weights_on_model_save: Flag = works(
         False,
@@ -138,9 +144,6 @@ class ZeroConfig(Section):
     allgather_partitions: Flag | None = hint("Updated weights are always all-gathered.")
     round_robin_gradients: Flag | None = hint("Every bucket is cut evenly across ranks.")
     sub_group_size: Size | None = hint("The optimizer updates shards in place, bucket by bucket.")
-    stage3_max_reuse_distance: Size | None = hint(
-        "A block's weights are resharded after use.", "max_reuse_distance"
-    )
     stage3_module_granularity_threshold: Size | None = hint(
         _BY_BLOCK, "module_granularity_threshold"
     )

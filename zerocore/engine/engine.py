@@ -27,6 +27,7 @@ from zerocore.torch_internals import tree_map_only
 from zerocore.train_state import TrainState
 from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
+from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
 
 
@@ -108,6 +109,7 @@ class Engine(DeepSpeedApi):
         self._has_followed = False
         run = self.train_state
         steps = run.accumulation.steps if scale_wrt_gas else 1
+        scheduler.policy.update_follows = run.accumulation.managed and run.accumulation.is_boundary
         with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
             # Tensors outside any engine get the window's share too, as under DeepSpeed.
             self._scaled(loss, run.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
@@ -319,7 +321,9 @@ class Engine(DeepSpeedApi):
         offload_states.reload_states(self._sharded)
 
     def empty_partition_cache(self) -> None:
-        """Give cached device memory back. No weights stay unsharded between calls."""
+        """Give cached device memory back, and the weights that stage 3 keeps for the next pass."""
+        for bucket in self._sharded.buckets:
+            bucket.drop_kept()
         get_accelerator().empty_cache()
 
     def memory_report(self) -> Any:

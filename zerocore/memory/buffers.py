@@ -19,6 +19,7 @@ from zerocore.zero.grads.policy import MOST_DOWNLOADS, ReducePolicy
 from zerocore.zero.layout import overlap
 from zerocore.zero.plan import BucketPlan, reduce_dtype
 from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_limits
+from zerocore.zero.stage3.reuse import ReusePolicy
 from zerocore.zero.store import GRAD, PARAM, Tier
 
 # The first, a middle and the last micro-batch of a window each hold something else.
@@ -51,6 +52,7 @@ def play_window(
     window = []
     for micro_batch in range(count):
         gradients.is_reducing = config.zero_optimization.stage >= 2 or micro_batch == count - 1
+        weights.update_follows = micro_batch == count - 1
         rows = []
         for position, mark in enumerate(marks):
             weights.play(mark)
@@ -69,18 +71,24 @@ class _CountedBucket:
     """Stands in for a bucket, and enters the bytes of its all-gather in `held`."""
 
     def __init__(self, nbytes: int, held: dict["_CountedBucket", int]) -> None:
-        self.is_unsharded = False
+        self.is_unsharded = self._is_kept = False
         self._nbytes, self._held = nbytes, held
 
     def unshard(self, backward: bool) -> None:
-        self._held[self] = self._nbytes
+        self._held[self], self._is_kept = self._nbytes, False
 
     def wait_for_unshard(self) -> None:
         self.is_unsharded = True
 
-    def reshard(self) -> None:
-        self.is_unsharded = False
-        self._held.pop(self, None)
+    def reshard(self, keep: bool) -> None:
+        self._is_kept, self.is_unsharded = self._is_kept or keep, False
+        if not self._is_kept:
+            self._held.pop(self, None)
+
+    def drop_kept(self) -> None:
+        if self._is_kept:
+            self._is_kept = False
+            del self._held[self]
 
 
 class _Weights:
@@ -88,19 +96,22 @@ class _Weights:
 
     def __init__(self, state: ModelState, config: Config, shares_memory: bool) -> None:
         self._policy, self._is_backward = UnshardPolicy(), False
+        self.update_follows = True
         self._held: dict[_CountedBucket, int] = {}
         self._buckets: dict[BucketPlan, _CountedBucket] = {}
         self._by_parameter: dict[str, _CountedBucket] = {}
         self._by_module: dict[str | None, list[_CountedBucket]] = {}
         plans = [plan for plan in state.planned.buckets if plan.sharding.reshards]
         limits = prefetch_limits(config, (plan.numel for plan in plans))
+        reuse = ReusePolicy(config)
         for plan in plans:
             is_offloaded = state.planned.buckets[plan][PARAM].tier is Tier.HOST
             # A lone rank computes with the shard itself, if that is on the device.
             is_copied = plan.sharding.param_shards > 1 or is_offloaded
             bucket = _CountedBucket(is_copied * plan.numel * plan.dtype.itemsize, self._held)
             unit, is_slow = plan.infos[0].unit, is_offloaded or not shares_memory
-            self._policy.add(bucket, unit, plan.numel, limits if is_slow else None)
+            savings = (limits, reuse) if is_slow else (None, None)
+            self._policy.add(bucket, unit, plan.numel, *savings)
             self._buckets[plan] = bucket
             self._by_module.setdefault(unit, []).append(bucket)
             self._by_parameter |= {n: bucket for i in plan.infos for n in (i.name, *i.aliases)}
@@ -120,7 +131,7 @@ class _Weights:
             self._policy.leave()
         elif mark.event is Event.BACKWARD:
             self._policy.end_pass()
-            self._is_backward = True
+            self._is_backward, self._policy.update_follows = True, self.update_follows
         elif mark.name in self._by_parameter:
             bucket = self._by_parameter[mark.name]
             if mark.event is Event.USE or bucket.is_unsharded:  # A gradient needs no all-gather.

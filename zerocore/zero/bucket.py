@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from zerocore.comm.collectives import Collectives, Handle
+from zerocore.comm.kept import Kept
 from zerocore.comm.order import Pass
 from zerocore.phases import phase
 from zerocore.zero import params
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 class ShardState(Enum):
     """SHARDED -`unshard`-> UNSHARDING -`wait_for_unshard`-> UNSHARDED -`reshard`-> SHARDED."""
 
-    SHARDED = auto()  # The parameters are empty.
+    SHARDED = auto()  # The parameters are empty. The last all-gather's output may be kept.
     UNSHARDING = auto()  # They still are, and the all-gather has been launched.
     UNSHARDED = auto()  # They are views of its output.
     PERSISTENT = auto()  # They are always views of the parameter shard, which is the whole bucket.
@@ -80,6 +81,8 @@ class Bucket:
         self.views = ShardedViews(plan, collectives.device)
         self._persistent_views = PersistentViews(plan)
         self._all_gather: Handle[torch.Tensor] | None = None  # Set while UNSHARDING.
+        self._kept: Kept | None = None  # See Note [Kept outputs].
+        self._epoch = 0  # Of the last all-gather.
         self._writes = 0
         self._members = len(self.fragments)  # That have not moved to another bucket.
         self._all_gather_task, self.reduce_task = f"all-gather {key[:]}", f"reduce-scatter {key[:]}"
@@ -114,6 +117,7 @@ class Bucket:
         if self.state is ShardState.PERSISTENT:
             self._persistent_views.attach(self.store[PARAM])
         else:
+            self.drop_kept()
             self.views.detach(was_edited=True)
         for fragment in self.fragments if self.plan.stage == 3 else ():
             set_ds_attributes(fragment.info, self.param_shard_of(fragment.index)[1], self)
@@ -130,7 +134,7 @@ class Bucket:
 
     def close(self) -> None:
         """Free the training state. At stage 3 the parameters stay in the bucket."""
-        self.model = self.param_copy = None
+        self.model = self.param_copy = self._kept = None
         self.order.forget_recordings()
         # Through the backend from now on, so that a peer may drop its shard at any time.
         self._unshard_group = self._unshard_group.through_backend()
@@ -160,7 +164,15 @@ class Bucket:
     def unshard(self, backward: bool) -> None:
         """Launch the all-gather of the parameters, unless they are here or on their way."""
         forward = Pass.TRAINING_FORWARD if torch.is_grad_enabled() else Pass.INFERENCE_FORWARD
-        self._request_all_gather(Pass.BACKWARD if backward else forward)
+        in_pass = Pass.BACKWARD if backward else forward
+        if (kept := self._kept) is not None:
+            if self.needs_peers:
+                self.order.begin_pass(self._all_gather_task, in_pass)
+            if self.order.kept.is_fresh(kept) and self.views.was_only_read:
+                self._all_gather, self.state = Handle(kept.output), ShardState.UNSHARDING
+                self._epoch = kept.epoch
+            self._kept = kept = None
+        self._request_all_gather(in_pass)
 
     def _request_all_gather(self, in_pass: Pass) -> None:
         if self.state is not ShardState.SHARDED:
@@ -179,18 +191,30 @@ class Bucket:
         self.views.attach(self._wait_for_all_gather())
         self.state = ShardState.UNSHARDED
 
-    def reshard(self) -> None:
-        """Empty the parameters. Edited ones stay until `adopt_edits`, when no peer is reading."""
+    def reshard(self, keep: bool = False) -> None:
+        """Empty the parameters. Edited ones stay until `adopt_edits`, when no peer is reading.
+
+        With `keep`, the next `unshard` needs no all-gather, unless the weights change before it.
+        """
         if self.state is ShardState.UNSHARDING:
             self._wait_for_all_gather()
         elif self.state is ShardState.UNSHARDED and not self.views.edited():
+            if keep and (output := self.views.unsharded) is not None:
+                self._kept = Kept(output, self._epoch, (self.key.serial, self.key.number))
+                if self.needs_peers:
+                    self.order.kept.shared.add(self._kept)
             self.views.detach()
             self.state = ShardState.SHARDED
+
+    def drop_kept(self) -> None:
+        """Let go of an output that `reshard` has kept."""
+        self._kept = None
 
     def gather(self, all_ranks_call: bool = False) -> torch.Tensor:
         """The unsharded bucket, for reading only. The parameters stay as they are."""
         if self.views.unsharded is not None:
             return self.views.unsharded
+        self.drop_kept()  # A peer may have none, and then counts on this rank to ask too.
         if all_ranks_call:
             self._serve_all_gather(True, {})
         self._request_all_gather(Pass.NONE)
@@ -206,6 +230,7 @@ class Bucket:
     def _serve_all_gather(self, is_asked: bool, askers: Mapping[int, Any]) -> None:
         if is_asked:
             self._all_gather, self.state = self._launch_all_gather(), ShardState.UNSHARDING
+            self._epoch = self.order.kept.epoch
         elif any(rank in askers for rank in self._unshard_group.ranks):
             self._launch_all_gather().wait()
 
@@ -266,6 +291,10 @@ class Bucket:
         here, elements = overlap(self.param_range, self.plan.spans[index])
         return elements, self.store[PARAM][here]
 
+    def lend(self, shard: torch.Tensor) -> torch.Tensor:
+        """A part of the parameter shard, for a script that may write to it."""
+        return self.order.kept.lend(shard)
+
     def read(self, index: int) -> torch.Tensor:
         """One parameter's current value, for reading only. It is all-gathered if need be."""
         parameter = self.plan.infos[index].parameter
@@ -290,6 +319,7 @@ class Bucket:
         else:
             self.views.check_dtypes()
             self.reshard()
+            self.drop_kept()
             if self.is_offloaded:
                 host_copies().wait_for_uploads()
         if self.state is ShardState.UNSHARDED:
@@ -306,12 +336,14 @@ class Bucket:
 
     def unsharded_buffers(self) -> list[torch.Tensor]:
         """The all-gather's output, if there is one, for a memory report."""
-        buffer = self._all_gather.output if self._all_gather else self.views.unsharded
+        holder = self._all_gather or self._kept
+        buffer = holder.output if holder else self.views.unsharded
         return [] if buffer is None else [buffer]
 
     def _write_shard(self, index: int, value: torch.Tensor) -> None:
         if self.is_offloaded:
             host_copies().wait_for_uploads()
         self._writes += 1
+        self._epoch, self._kept = -1, None  # Nor is an output kept that is in use now.
         here, elements = overlap(self.param_range, self.plan.spans[index])
         self.store.write_param(here, self.plan.infos[index].flatten(value.detach())[elements])

@@ -19,6 +19,7 @@ from zerocore.zero.grads.reducer import hookable
 from zerocore.zero.params import ParamInfo, lookup
 from zerocore.zero.stage3.inner_calls import InnerCall
 from zerocore.zero.stage3.policy import prefetch_limits
+from zerocore.zero.stage3.reuse import ReusePolicy
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
 
@@ -46,13 +47,15 @@ def install_hooks(
     if scheduler not in unsharders:
         unsharders.insert(0, scheduler)
     limits = prefetch_limits(config, (bucket.plan.numel for bucket in buckets))
+    reuse = ReusePolicy(config)
     order = next((bucket.order for bucket in buckets if bucket.needs_peers), None)
     units: dict[str | None, object] = defaultdict(object)
     by_unit: dict[str | None, list[Bucket]] = defaultdict(list)
     for bucket in buckets:
         name, is_slow = bucket.plan.infos[0].unit, bucket.needs_peers or bucket.is_offloaded
         by_unit[name].append(bucket)
-        scheduler.policy.add(bucket, units[name], bucket.plan.numel, limits if is_slow else None)
+        savings = (limits, reuse) if is_slow else (None, None)
+        scheduler.policy.add(bucket, units[name], bucket.plan.numel, *savings)
         undo.callback(scheduler.policy.remove, bucket)
         for info in bucket.plan.infos:
             if is_sharded(info.parameter):  # A look at it would unshard it in the midst of tracing.

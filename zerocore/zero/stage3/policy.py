@@ -2,16 +2,19 @@
 
 Forward: a bucket stays until the module call that needed it returns. Backward: buckets are asked
 for as autograd needs them, and those of the two most recent units stay. Prefetching follows the
-order of the pass before, and runs a unit ahead.
+order of the pass before, and runs a unit ahead. A bucket that is soon needed again keeps its
+all-gather's output when it is resharded; see reuse.py.
 """
 
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from zerocore.config import Config
+from zerocore.zero.stage3.reuse import PassKind, ReusePolicy
 
 _UNITS_KEPT_IN_BACKWARD = 2
 _MOST_PREFETCHES = 2  # Unless the next unit has more buckets.
@@ -24,7 +27,8 @@ class Unshardable(Protocol):
     def is_unsharded(self) -> bool: ...
     def unshard(self, backward: bool) -> None: ...
     def wait_for_unshard(self) -> None: ...
-    def reshard(self) -> None: ...
+    def reshard(self, keep: bool) -> None: ...
+    def drop_kept(self) -> None: ...
 
 
 class PrefetchLimits(NamedTuple):
@@ -41,13 +45,19 @@ class _Visit(NamedTuple):
     number: int
 
 
-@dataclass
+@dataclass(eq=False)
 class _Usage:
+    bucket: weakref.ref[Unshardable]
     unit: Hashable  # The same for buckets that are needed together.
     numel: int
     limits: PrefetchLimits | None  # None: prefetching is never worth it.
+    reuse: ReusePolicy | None  # Likewise.
     # What came next in the last pass. Only a hint.
     successors: dict[_Visit, tuple[weakref.ref[Unshardable], _Visit]] = field(default_factory=dict)
+
+    def drop_kept(self) -> None:
+        if (bucket := self.bucket()) is not None:
+            bucket.drop_kept()
 
 
 def prefetch_limits(config: Config, bucket_numels: Iterable[int]) -> PrefetchLimits:
@@ -61,6 +71,8 @@ class UnshardPolicy:
     """Follows module calls and uses of buckets, and unshards and reshards them in time."""
 
     def __init__(self) -> None:
+        # Hints about the next pass, until it ends.
+        self.is_inference = self.update_follows = False
         self._usages: weakref.WeakKeyDictionary[Unshardable, _Usage] = weakref.WeakKeyDictionary()
         self._calls: list[tuple[Hashable, list[Unshardable]]] = []  # Each with what it keeps.
         self._in_call: set[Unshardable] = set()
@@ -69,12 +81,19 @@ class UnshardPolicy:
         self._prefetched: set[Unshardable] = set()
         self._visits: Counter[tuple[Unshardable, bool]] = Counter()  # In this pass.
         self._last: tuple[Unshardable, _Visit] | None = None
+        self._reuses: set[ReusePolicy] = set()  # Of the engines in this pass.
+        self._last_reuse: ReusePolicy | None = None
 
     def add(
-        self, bucket: Unshardable, unit: Hashable, numel: int, limits: PrefetchLimits | None
+        self,
+        bucket: Unshardable,
+        unit: Hashable,
+        numel: int,
+        limits: PrefetchLimits | None,
+        reuse: ReusePolicy | None = None,
     ) -> None:
         """Manage a bucket until `remove`."""
-        self._usages[bucket] = _Usage(unit, numel, limits)
+        self._usages[bucket] = _Usage(weakref.ref(bucket), unit, numel, limits, reuse)
 
     def remove(self, bucket: Unshardable) -> None:
         """Undo `add`."""
@@ -98,6 +117,8 @@ class UnshardPolicy:
     def use(self, bucket: Unshardable, backward: bool) -> None:
         """Have a bucket unsharded now."""
         usage = self._usages[bucket]
+        if not bucket.is_unsharded and usage.reuse is not None:
+            self._note_use(usage, usage.reuse, backward)
         if backward:
             self._keep_for_backward(bucket)
         if self._calls and bucket not in self._in_call:
@@ -105,6 +126,7 @@ class UnshardPolicy:
             next(own_call, self._calls[-1][1]).append(bucket)
             self._in_call.add(bucket)
         if not bucket.is_unsharded:
+            self._make_room(usage)
             bucket.unshard(backward)
             bucket.wait_for_unshard()
             if usage.limits is not None:
@@ -133,6 +155,24 @@ class UnshardPolicy:
             self._usages[self._last[0]].successors.pop(self._last[1], None)
         self._last = None
         self._visits.clear()
+        while self._reuses:
+            self._reuses.pop().end_pass()
+        self.is_inference = self.update_follows = False
+
+    def _note_use(self, usage: _Usage, reuse: ReusePolicy, backward: bool) -> None:
+        if self._last_reuse is not None and self._last_reuse is not reuse:
+            self._last_reuse.make_way()
+        self._last_reuse = reuse
+        self._reuses.add(reuse)
+        if backward:
+            reuse.use(usage, PassKind.LAST_BACKWARD if self.update_follows else PassKind.BACKWARD)
+        else:
+            reuse.use(usage, PassKind.INFERENCE if self.is_inference else PassKind.FORWARD)
+
+    def _make_room(self, usage: _Usage) -> None:
+        if usage.reuse is not None:
+            live = map(self._usages.get, chain(self._in_call, self._recent, self._prefetched))
+            usage.reuse.make_room(each for each in live if each and each.reuse is usage.reuse)
 
     def _keep_for_backward(self, bucket: Unshardable) -> None:
         was_recent = self._recent.pop(bucket, True) is None
@@ -145,8 +185,14 @@ class UnshardPolicy:
                     self.done_with(each)
 
     def _reshard_if_idle(self, bucket: Unshardable) -> None:
-        if bucket not in self._in_call and bucket not in self._recent:
-            bucket.reshard()
+        if bucket in self._in_call or bucket in self._recent:
+            return
+        usage = self._usages.get(bucket)
+        if bucket.is_unsharded and usage and usage.reuse and usage.reuse.keeps(usage):
+            bucket.reshard(keep=True)
+            self._make_room(usage)
+        else:
+            bucket.reshard(keep=False)
 
     def _prefetch_after(self, bucket: Unshardable, limits: PrefetchLimits, backward: bool) -> None:
         visit = _Visit(backward, self._visits[bucket, backward])
@@ -171,6 +217,7 @@ class UnshardPolicy:
         for wrong in self._prefetched.difference(upcoming):
             self._reshard_if_idle(wrong)
         self._prefetched = set(upcoming)
+        self._make_room(self._usages[bucket])
         for each in upcoming:
             each.unshard(backward)
 

@@ -69,6 +69,8 @@ class Scheduler:
 
     def enter(self, module: nn.Module, unit: Hashable, buckets: Iterable[Bucket]) -> None:
         """Begin a module call, which needs `buckets`."""
+        if not self._calls:
+            self.policy.is_inference = not torch.is_grad_enabled()
         hooks = None
         if _needs_saver():
             saver = _Saver(self, top_saved_tensors_hooks())

@@ -22,6 +22,9 @@ from zerocore.torch_internals import (
 )
 from zerocore.zero.stage3.loading import ANSWERS
 
+#: The attribute that holds a parameter's bucket.
+OWNER = "_zerocore_bucket"
+
 # These never depend on the elements.
 _METADATA = {
     "_backward_hooks", "_base", "_has_compatible_shallow_copy_type", "_is_view",
@@ -68,7 +71,21 @@ class Unsharder(Protocol):
 unsharders: list[Unsharder] = []
 
 
-class _Sharded(torch.Tensor):
+class _InBucket(torch.Tensor):
+    """Tells its bucket when the script takes the shard; see Note [Kept outputs]."""
+
+    @property
+    def ds_tensor(self) -> torch.Tensor:
+        if OWNER not in (attributes := vars(self)):
+            raise AttributeError("ds_tensor")
+        return attributes[OWNER].lend(attributes["ds_tensor"])
+
+    @ds_tensor.setter
+    def ds_tensor(self, value: torch.Tensor) -> None:
+        vars(self)["ds_tensor"] = value
+
+
+class _Sharded(_InBucket):
     """A tensor that stands for elements which are not on this rank."""
 
     ds_name: str
@@ -97,7 +114,7 @@ class _Sharded(torch.Tensor):
         return self.__reduce_ex__(protocol)
 
 
-class _Unsharded(torch.Tensor):
+class _Unsharded(_InBucket):
     """An unsharded parameter. It notes uses of `.data`, whose edits no version counter shows."""
 
     _data_was_used = False

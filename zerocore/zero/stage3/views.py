@@ -17,6 +17,7 @@ from zerocore.torch_internals import as_plain_tensors
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import (
+    OWNER,
     ZeroParamStatus,
     data_was_used,
     to_sharded,
@@ -24,7 +25,6 @@ from zerocore.zero.stage3.sharded_param import (
 )
 from zerocore.zero.views import changed_error, versions
 
-_OWNER = "_zerocore_bucket"
 _DS_ATTRIBUTES = ("ds_id", "ds_name", "ds_numel", "ds_shape", "ds_status", "ds_tensor")
 _ds_ids = itertools.count()
 
@@ -121,10 +121,10 @@ def set_ds_attributes(info: ParamInfo, shard: torch.Tensor, bucket: object) -> N
         ds_status=ZeroParamStatus.AVAILABLE,
         ds_tensor=shard,
     )
-    attributes[_OWNER] = bucket
+    attributes[OWNER] = bucket
 
 
 def remove_ds_attributes(parameter: torch.Tensor) -> None:
     """Undo `set_ds_attributes`."""
-    for name in (_OWNER, *_DS_ATTRIBUTES):
+    for name in (OWNER, *_DS_ATTRIBUTES):
         vars(parameter).pop(name, None)

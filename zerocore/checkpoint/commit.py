@@ -2,10 +2,9 @@
 
 Every rank writes its own files. One rank on each disk, its *keeper*, does everything else; see
 Note [Generations]. No keeper publishes until all files and drafts are on all disks, and none
-deletes until all have published.
+deletes until all have published. Only the keepers learn what the ranks wrote.
 """
 
-import secrets
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -47,17 +46,18 @@ class Destination:
 def commit(control: Control, destination: Destination, slices: Iterable[Slice]) -> None:
     """Write and publish a checkpoint. If this raises, it does on all ranks."""
     keeper = _Keeper(destination, control.rank)
-    surveys = control.run_and_gather(keeper.survey).values()
-    generation = destination.folder / max(name for name, _ in surveys)
-    published = {name: tag for _, found in surveys for name, tag in found.items()}
+    last, found = control.run(keeper.survey)
+    name = f"generation-{int(control.max(last)) + 1:08}-{control.random_hex()}"
+    generation = destination.folder / name
+    surveys = control.gather(found or None, keeper.is_on_duty).values()
+    published = {name: tag for found in surveys for name, tag in found.items()}
 
     control.run(lambda: keeper.clean(set(published)))
     with ExitStack() as lock:
         try:
             control.run(lambda: keeper.begin(generation, lock))
-            parts = control.run_and_gather(
-                lambda: write_slices(generation, control.rank, slices).encode()
-            )
+            own = control.run(lambda: write_slices(generation, control.rank, slices).encode())
+            parts = control.gather(own, keeper.is_on_duty)
             control.run(lambda: keeper.draft(generation, parts))
             control.run(keeper.publish)
         except CheckpointError:
@@ -77,27 +77,26 @@ class _Keeper:
         self._destination = destination
         self._parent = destination.folder.parent
         self._rank = rank
-        self._is_on_duty = rank == destination.neighbours[0]
+        self.is_on_duty = rank == destination.neighbours[0]
         self._drafts: dict[Path, Path] = {}  # By the file that each is to replace.
         self._undo: dict[Path, Path] = {}  # Copies of those files as they were.
         self._touched: list[Path] = []
 
-    def survey(self) -> tuple[str, dict[str, str]]:
-        """A name for the new generation, and the tag of each published one."""
-        if not self._is_on_duty:
-            return "", {}
+    def survey(self) -> tuple[int, dict[str, str]]:
+        """The last generation's serial number, and the tag of each published one."""
+        if not self.is_on_duty:
+            return 0, {}
         found = folder.generations(self._parent)
-        serial = folder.serial_of(found[-1]) + 1 if found else 1
         published = {path.name: path.parent.name for path in found if folder.is_published(path)}
-        return f"generation-{serial:08}-{secrets.token_hex(4)}", published
+        return folder.serial_of(found[-1]) if found else 0, published
 
     def begin(self, generation: Path, lock: ExitStack) -> None:
-        if self._is_on_duty:
+        if self.is_on_duty:
             lock.enter_context(folder.writing(generation))
 
     def draft(self, generation: Path, encoded: dict[int, str]) -> None:
         """Write all that publishing and withdrawing need, so that neither needs free space."""
-        if not self._is_on_duty:
+        if not self.is_on_duty:
             return
         parts = {rank: Contents.decode(text) for rank, text in encoded.items()}
         destination, whole = self._destination, join(parts.values())
@@ -146,12 +145,12 @@ class _Keeper:
                 folder.sync_folder(path.parent)
 
     def discard(self, generation: Path) -> None:
-        if self._is_on_duty:
+        if self.is_on_duty:
             folder.discard(generation)
 
     def clean(self, keep: set[str], keep_last: int | None = None) -> None:
         """Delete garbage and old tags. What cannot be deleted does not fail the save."""
-        if not self._is_on_duty:
+        if not self.is_on_duty:
             return
         try:
             folder.sweep(self._parent, keep)

@@ -12,8 +12,8 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from zerocore.comm.world import Ranks, get_timeout, new_bare_gloo_group
 from zerocore.errors import RankLostError
 
 _HEADER = struct.Struct("<dIQ")  # A number, then the message's length and digest.
+_LENGTH = struct.Struct("<Q")  # Precedes data that goes to one rank.
 _NUMBER_BYTES, _LENGTH_BYTES = slice(0, 8), slice(8, 12)
 # A few ranks send short messages along. The frame is small enough that a write to a pipe is atomic
 # and never blocks. Many ranks send only the header, which keeps their frames to a few packets.
@@ -36,6 +37,8 @@ _ROLL_CALL_SECONDS = 0.5
 
 # How gloo says that a peer has gone, and that it is late.
 _LOST, _LATE = re.compile(r"[Cc]onnection|Broken pipe|pair closure"), re.compile(r"Timed out")
+
+_Wait = Callable[[Any], object]
 
 
 class NoAnswerError(Exception):
@@ -131,19 +134,37 @@ class Channel:
             raise RankLostError(self.failure)
         self.rounds += 1
         mine = encode([call, value])
-        try:
+        with self._naming_lost_ranks(call):
             messages, numbers = self._exchange(
                 mine, number, timeout or get_timeout().total_seconds()
             )
-        except NoAnswerError as error:
-            self.failure = self._describe_loss(call, error)
-            raise RankLostError(self.failure) from error.__cause__
-        except KeyboardInterrupt:
-            self.failure = f"Rank {self.rank} was interrupted in {call}. Restart the job."
-            raise
         decoded = [(r, (call, value) if data == mine else decode(data)) for r, data in messages]
         self._last_calls = [(ranks, their_call) for ranks, (their_call, _) in decoded]
         return Received([(ranks, their_value) for ranks, (_, their_value) in decoded], numbers)
+
+    def gather(self, call: str, data: bytes, receivers: Sequence[int]) -> bytes:
+        """All ranks' data end to end, on the ranks at these indices. It serves no peer.
+
+        It goes up a binomial tree to the first of them, and down another to the rest.
+        """
+        if self._group is None or not receivers:
+            return data if receivers else b""
+        size, root = len(self.ranks), receivers[0]
+        self.rounds += 1  # A roll call takes this for the next round, where the quick ranks wait.
+        with self._naming_lost_ranks(call), self._in_gloo(get_timeout().total_seconds()) as wait:
+            parent, children = _place_in_tree((self._index - root) % size, size)
+            parts = [self._receive((root + child) % size, wait) for child in children]
+            data = b"".join([data, *parts])
+            if parent is not None:
+                self._send(data, (root + parent) % size, wait)
+            if is_receiver := self._index in receivers:
+                parent, children = _place_in_tree(receivers.index(self._index), len(receivers))
+                if parent is not None:
+                    data = self._receive(receivers[parent], wait)
+                for child in reversed(children):
+                    self._send(data, receivers[child], wait)
+        self.rounds -= 1
+        return data if is_receiver else b""
 
     def raise_if_rank_lost(self, error: RuntimeError) -> None:
         """Name the rank, if a collective has failed for want of one. In a replay no round does."""
@@ -184,23 +205,55 @@ class Channel:
 
     def _all_gather(self, data: bytes, timeout: float) -> np.ndarray:
         """A row for each rank, by Bruck's algorithm: log2(ranks) hops, where gloo's takes ranks."""
-        size, index, started = len(self.ranks), self._index, time.monotonic()
+        size, index = len(self.ranks), self._index
         rows = np.empty((size, len(data)), np.uint8)  # Row k is for the k-th rank after this one.
         rows[0] = np.frombuffer(data, np.uint8)
-        self._waiting_in = self.rounds
-        try:
+        with self._in_gloo(timeout) as wait:
             for known in (2**hop for hop in range((size - 1).bit_length())):
                 count = min(known, size - known)
                 incoming, outgoing = map(torch.from_numpy, (rows[known:][:count], rows[:count]))
                 receiving = self._group.recv([incoming], (index + known) % size, 0)
                 for work in (self._group.send([outgoing], (index - known) % size, 0), receiving):
-                    work.wait(timedelta(seconds=max(started + timeout - time.monotonic(), 0.01)))
+                    wait(work)
+        return np.concatenate([rows[size - index :], rows[: size - index]])
+
+    def _send(self, data: bytes, index: int, wait: _Wait) -> None:
+        for part in filter(None, (_LENGTH.pack(len(data)), data)):
+            wait(self._group.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], index, 1))
+
+    def _receive(self, index: int, wait: _Wait) -> bytes:
+        def read(length: int) -> bytes:
+            buffer = np.empty(length, np.uint8)
+            if length:
+                wait(self._group.recv([torch.from_numpy(buffer)], index, 1))
+            return buffer.tobytes()
+
+        return read(*_LENGTH.unpack(read(_LENGTH.size)))
+
+    @contextmanager
+    def _naming_lost_ranks(self, call: str) -> Iterator[None]:
+        try:
+            yield
+        except NoAnswerError as error:
+            self.failure = self._describe_loss(call, error)
+            raise RankLostError(self.failure) from error.__cause__
+        except KeyboardInterrupt:
+            self.failure = f"Rank {self.rank} was interrupted in {call}. Restart the job."
+            raise
+
+    @contextmanager
+    def _in_gloo(self, timeout: float) -> Iterator[_Wait]:
+        """A block whose waits share one deadline, and lead to a roll call if they fail."""
+        started, self._waiting_in = time.monotonic(), self.rounds
+        try:
+            yield lambda work: work.wait(
+                timedelta(seconds=max(started + timeout - time.monotonic(), 0.01))
+            )
         except RuntimeError as error:
             timed_out = time.monotonic() - started >= 0.99 * timeout
             raise NoAnswerError(*self._hold_roll_call(timed_out)) from error
         finally:
             self._waiting_in = None
-        return np.concatenate([rows[size - index :], rows[: size - index]])
 
     def _answer_roll_call(self) -> None:
         self._store.set(str(self.rank), str(self.rounds))
@@ -248,6 +301,13 @@ def by_rank(values: Sequence[tuple[Ranks, Any]]) -> dict[int, Any]:
     if len(values) == 1:
         return dict.fromkeys(*values[0])
     return dict(sorted((rank, value) for ranks, value in values for rank in ranks))
+
+
+def _place_in_tree(node: int, size: int) -> tuple[int | None, list[int]]:
+    """Its parent and children in a binomial tree under 0. A round's hops join the same pairs."""
+    reach = node & -node or size
+    steps = (2**hop for hop in range((min(reach, size - node) - 1).bit_length()))
+    return node - reach if node else None, [node + step for step in steps]
 
 
 def _answer_while_waiting(reference: weakref.ref[Channel]) -> None:

@@ -4,10 +4,13 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from zerocore import errors
 from zerocore.comm.channel import Channel
+from zerocore.comm.encoding import decode, encode
 from zerocore.comm.order import Order
 from zerocore.comm.world import name_ranks
 from zerocore.errors import ZerocoreError
@@ -53,42 +56,73 @@ class Control:
         """Wait until all ranks are here."""
         self.sum(0)
 
+    def max(self, number: float) -> float:
+        """The largest of the ranks' numbers."""
+        for dimension in self.dimensions:
+            number = max(dimension.all_gather_number(self.call, number))
+        return number
+
+    def random_hex(self) -> str:
+        """Eight new random digits, the same on all ranks."""
+        return f"{int(self.sum(secrets.randbits(32))) % 2**32:08x}"
+
+    def gather(self, value: Any, receives: bool) -> dict[int, Any]:
+        """The ranks' values but for None, in the order of ranks. Empty unless this one `receives`.
+
+        The other ranks only pass bytes on, which is a few ranks' for most of them.
+        """
+        # In each dimension those ranks receive that have a receiver in the later ones.
+        routes: list[tuple[Channel, list[int]]] = []
+        is_needed = receives
+        self.barrier()  # The first dimension serves its peers before the others wait.
+        for dimension in reversed(self.dimensions):
+            receivers = np.flatnonzero(dimension.all_gather_number(self.call, is_needed)).tolist()
+            channel = dimension.channel if isinstance(dimension, Order) else dimension
+            routes.append((channel, receivers))
+            is_needed = bool(receivers)
+        lines = b"" if value is None else encode([self.rank, value]) + b"\n"
+        for channel, receivers in reversed(routes):
+            lines = channel.gather(self.call, lines, receivers)
+        return dict(sorted(map(decode, lines.splitlines()))) if receives else {}
+
     def run(self, work: Callable[[], Result]) -> Result:
         """This rank's result of `work`. If it raises on any rank, this raises on all."""
-        results: list[Result] = []
-        self.run_and_gather(lambda: results.append(work()))
-        return results[0]
-
-    def run_and_gather(self, work: Callable[[], Result]) -> dict[int, Result]:
-        """As `run`, but with each rank's result, which `encode` must take."""
-        result = failure = cause = None
+        cause = None
         try:
             result = work()
         except Exception as error:
-            if isinstance(error, ZerocoreError):
-                failure = type(error).__name__, str(error)
-            else:
-                failure = "ZerocoreError", f"{type(error).__name__}: {error}"
             cause = error
-        outcomes = self.all_gather_object((result, failure))
+        if self.sum(cause is not None):
+            self._raise_failures(cause)
+        return result
 
-        ranks_with = defaultdict(list)
-        for rank, (_, failure) in outcomes.items():
-            if failure is not None:
-                ranks_with[failure].append(rank)
-        if not ranks_with:
-            return {rank: result for rank, (result, _) in outcomes.items()}
+    def run_and_gather(self, work: Callable[[], Result]) -> dict[int, Result]:
+        """As `run`, but with each rank's result, which `encode` must take and should be short."""
+        return self.all_gather_object(self.run(work))
+
+    def for_background_threads(self) -> "Control":
+        """The same ranks on a channel of their own, since rounds belong to the training thread."""
+        ranks, name = tuple(self.all_gather_object(None)), self.random_hex() + self.random_hex()
+        channel = Channel.outside_torch_distributed(ranks, name)
+        return replace(self, dimensions=[channel])
+
+    def _raise_failures(self, cause: Exception | None) -> NoReturn:
+        failure = None
+        if isinstance(cause, ZerocoreError):
+            failure = type(cause).__name__, str(cause)
+        elif cause is not None:
+            failure = "ZerocoreError", f"{type(cause).__name__}: {cause}"
+        failures = self.all_gather_object(failure)
         if cause is not None and self.error is None:
             raise cause
+
+        ranks_with = defaultdict(list)
+        for rank, failure in failures.items():
+            if failure is not None:
+                ranks_with[failure].append(rank)
         lines = [
-            f"{self.call} failed on {name_ranks(ranks)}: {reason}" if len(outcomes) > 1 else reason
+            f"{self.call} failed on {name_ranks(ranks)}: {reason}" if len(failures) > 1 else reason
             for (_, reason), ranks in ranks_with.items()
         ]
         kind = self.error or getattr(errors, next(iter(ranks_with))[0], ZerocoreError)
         raise kind("\n".join(lines[:_MOST_REASONS])) from cause
-
-    def for_background_threads(self) -> "Control":
-        """The same ranks on a channel of their own, since rounds belong to the training thread."""
-        names = self.all_gather_object(secrets.token_hex())
-        channel = Channel.outside_torch_distributed(tuple(names), min(names.values()))
-        return replace(self, dimensions=[channel])

@@ -5,7 +5,8 @@
 The engine is the real one, on torch's fake process group; see gpu_check/fake_cluster.py. The model
 has Llama-8B's depth, but is so narrow that a step's time is nearly all the host's. The config has
 what Trainer makes of "auto". A transfer is *exposed* if no matrix product lies between its launch
-and the wait for it.
+and the wait for it. Those are the all-gathers of the embedding and the first block, which no
+product precedes, their reduce-scatters, which none follows, and the persistent bucket's two.
 """
 
 import argparse

@@ -109,7 +109,10 @@ def test_inference_keeps_only_what_a_config_asks_for(ranks):
 
 def test_nothing_waits_through_the_forward_of_another_engine(ranks):
     def check():
-        with engine_for(Net(), config_with()) as engine, engine_for(Net(), config_with(), None) as other:
+        with (
+            engine_for(Net(), config_with()) as engine,
+            engine_for(Net(), config_with(), None) as other,
+        ):
             train_engine(engine, plain_loss, 1)
             plain_loss(engine, 0, 0)
             assert list(map(name_of, held(engine))) == ["2", "h"]

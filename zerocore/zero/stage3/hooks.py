@@ -46,6 +46,7 @@ def install_hooks(
     """Unshard `buckets` for the model's forward and backward, until `undo` is closed."""
     if scheduler not in unsharders:
         unsharders.insert(0, scheduler)
+    undo.enter_context(scheduler.contexts.watch())
     limits = prefetch_limits(config, (bucket.plan.numel for bucket in buckets))
     reuse = ReusePolicy(config)
     order = next((bucket.order for bucket in buckets if bucket.needs_peers), None)

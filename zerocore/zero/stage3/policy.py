@@ -9,6 +9,7 @@ all-gather's output when it is resharded; see reuse.py.
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, Protocol
@@ -135,6 +136,16 @@ class UnshardPolicy:
     def keep_until_gradient(self, bucket: Unshardable) -> None:
         """Exempt a bucket from the limit on recent units, until `done_with`."""
         self._in_graph.add(bucket)
+
+    @contextmanager
+    def exempting(self, buckets: Iterable[Unshardable]) -> Iterator[None]:
+        """The same, for a block."""
+        added = set(buckets) - self._in_graph
+        self._in_graph |= added
+        try:
+            yield
+        finally:
+            self._in_graph -= added
 
     def done_with(self, bucket: Unshardable) -> None:
         """Reshard a bucket that backward is not expected to need again."""

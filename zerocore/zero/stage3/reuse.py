@@ -80,7 +80,7 @@ class ReusePolicy:
         return is_soon
 
     def make_room(self, live: Iterable[Keepable]) -> None:
-        """Drop what is needed last, until the rest fits beside the buckets in use or on their way."""
+        """Drop what is needed last, until the rest fits beside what is in use or prefetched."""
         if self._kept:
             live = set(live)
             excess = sum(each.numel for each in live.union(self._kept)) - self._most_live

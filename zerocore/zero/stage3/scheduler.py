@@ -21,6 +21,7 @@ from zerocore.torch_internals import has_storage, never_a_graph, storage_id, top
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
+from zerocore.zero.stage3.contexts import Contexts
 from zerocore.zero.stage3.policy import UnshardPolicy
 from zerocore.zero.stage3.sharded_param import drop_stand_in, is_sharded, set_stand_in
 
@@ -38,6 +39,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.policy = UnshardPolicy()
+        self.contexts = Contexts(self)
         self._calls: list[tuple[nn.Module, saved_tensors_hooks | None]] = []
         self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
         self._orders: set[Order] = set()  # Whose ranks may need this one in this pass.
@@ -77,6 +79,7 @@ class Scheduler:
             hooks = saved_tensors_hooks(saver.pack, saver.unpack)
             hooks.__enter__()
         self._calls.append((module, hooks))
+        self.contexts.enter()
         self.policy.enter(unit)
         for bucket in buckets:
             if not self.policy.is_in_call(bucket) and not bucket.views.is_all_summoned:
@@ -107,6 +110,12 @@ class Scheduler:
         assert bucket.views.unsharded is not None
         self._by_storage[storage_id(bucket.views.unsharded)] = bucket
         return bucket.views.unsharded
+
+    def use_together(self, buckets: list[Bucket]) -> None:
+        """Have them all unsharded at once, however many units they belong to."""
+        with self.policy.exempting(buckets):
+            for bucket in buckets:
+                self.use(bucket)
 
     def lend_shape(self, bucket: Bucket, parameter: nn.Parameter) -> None:
         """Give a sharded parameter its full shape until backward ends, without an all-gather."""
@@ -155,6 +164,10 @@ class Scheduler:
         view = offset, saved.shape, saved.strides
         return flat.new_empty(0, dtype=saved.dtype).set_(flat.untyped_storage(), *view)
 
+    def read_if_note(self, value: Any) -> Any:
+        """The same, for a value that may be something else."""
+        return self.read_note(value) if isinstance(value, _SavedWeight) else value
+
     def _find_moved(self, old: Bucket, start: int) -> tuple[torch.Tensor, int]:
         """The tensor and the byte of its storage to which a rebuild has moved a byte of `old`."""
         width = old.plan.dtype.itemsize
@@ -171,6 +184,7 @@ class Scheduler:
         module, hooks = self._calls.pop()
         if hooks is not None:
             hooks.__exit__()
+        self.contexts.leave()
         self.policy.leave()
         return module
 

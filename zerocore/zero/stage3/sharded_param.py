@@ -6,6 +6,7 @@ empty tensor would give 0 in silence.
 """
 
 import functools
+import weakref
 from enum import Enum
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from torch import nn
 from zerocore.errors import UsageError
 from zerocore.torch_internals import (
     as_plain_tensors,
+    between_graphs,
     end_graph,
     never_a_graph,
     set_data,
@@ -24,6 +26,9 @@ from zerocore.zero.stage3.loading import ANSWERS
 
 #: The attribute that holds a parameter's bucket.
 OWNER = "_zerocore_bucket"
+#: The one that holds an empty tensor, whose version counter all results of `.data` share.
+DATA_COUNTER = "_zerocore_data_counter"
+_ALIASES = "_zerocore_data_aliases"  # Weak references to those results, while it is unsharded.
 
 # These never depend on the elements.
 _METADATA = {
@@ -115,19 +120,15 @@ class _Sharded(_InBucket):
 
 
 class _Unsharded(_InBucket):
-    """An unsharded parameter. It notes uses of `.data`, whose edits no version counter shows."""
-
-    _data_was_used = False
+    """An unsharded parameter. It counts edits through `.data`, which its own version misses."""
 
     @property
     def data(self) -> torch.Tensor:
-        self._data_was_used = True
-        return super().data
+        return _counted_data(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        self._data_was_used = True
-        set_data(self, value)
+        _set_counted_data(self, value)
 
 
 def is_sharded(tensor: object) -> bool:
@@ -146,9 +147,8 @@ def to_sharded(parameter: nn.Parameter, placeholder: torch.Tensor) -> None:
 
 
 def to_unsharded(parameter: nn.Parameter, value: torch.Tensor, watch: bool = False) -> None:
-    """Give the parameter elements. With `watch`, `data_was_used` reports on it from now on."""
+    """Give the parameter elements. With `watch`, `data_edits` reports on it from now on."""
     _become(parameter, _Unsharded if watch else None, value)
-    vars(parameter).pop("_data_was_used", None)
 
 
 def set_stand_in(parameter: nn.Parameter) -> None:
@@ -164,14 +164,43 @@ def drop_stand_in(parameter: nn.Parameter) -> None:
             set_data(parameter, parameter.new_empty(0))
 
 
-def data_was_used(parameter: nn.Parameter) -> bool:
-    """Whether `.data` of a watched parameter was read or set."""
-    return "_data_was_used" in vars(parameter)
+def data_edits(parameter: nn.Parameter) -> int:
+    """A number that grows whenever `.data` of a watched parameter is set, or edited in place."""
+    counter = vars(parameter).get(DATA_COUNTER)
+    return 0 if counter is None else counter._version
+
+
+def is_data_held(parameter: nn.Parameter) -> bool:
+    """Whether the script still has a watched parameter's `.data`, or a view of that."""
+    return any(alias() is not None for alias in vars(parameter).get(_ALIASES, ()))
+
+
+def _data_counter(parameter: torch.Tensor) -> torch.Tensor:
+    if DATA_COUNTER not in vars(parameter):
+        vars(parameter)[DATA_COUNTER] = parameter.new_empty(0)
+    return vars(parameter)[DATA_COUNTER]
+
+
+@between_graphs
+def _counted_data(parameter: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False), as_plain_tensors():
+        alias = _data_counter(parameter).detach()
+        set_data(alias, parameter)  # Which leaves it the counter.
+    vars(parameter).setdefault(_ALIASES, []).append(weakref.ref(alias))
+    return alias
+
+
+@between_graphs
+def _set_counted_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.inference_mode(False), as_plain_tensors():
+        torch.autograd.graph.increment_version(_data_counter(parameter))
+    set_data(parameter, value)
 
 
 def _become(parameter: nn.Parameter, mixin: type | None, value: torch.Tensor) -> None:
     own_class = vars(type(parameter)).get("_own_class", type(parameter))
     parameter.__class__ = own_class
+    vars(parameter).pop(_ALIASES, None)
     set_data(parameter, value)
     if mixin is not None:
         parameter.__class__ = _mix(mixin, own_class)

@@ -17,9 +17,11 @@ from zerocore.torch_internals import as_plain_tensors
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import (
+    DATA_COUNTER,
     OWNER,
     ZeroParamStatus,
-    data_was_used,
+    data_edits,
+    is_data_held,
     to_sharded,
     to_unsharded,
 )
@@ -51,7 +53,7 @@ class ShardedViews:
     @property
     def was_only_read(self) -> bool:
         """Whether the last unsharded buffer is known to be as it was gathered."""
-        return self._versions == versions(self._plan)
+        return self._versions == self._count_edits()
 
     def attach(self, unsharded: torch.Tensor) -> None:
         """Give the parameters their elements."""
@@ -59,7 +61,7 @@ class ShardedViews:
         with torch.inference_mode(False):
             for index, info in self._not_summoned():
                 to_unsharded(info.parameter, self._plan.view(unsharded, index), watch=True)
-        self._versions = versions(self._plan)
+        self._versions = self._count_edits()
 
     def detach(self, was_edited: bool = False) -> None:
         """Empty the parameters."""
@@ -70,11 +72,12 @@ class ShardedViews:
             to_sharded(info.parameter, self._placeholders[index])
 
     def edited(self) -> list[int]:
-        """The parameters that the script may have changed since `attach`."""
+        """The parameters that have changed since `attach`, or still can through a held `.data`."""
+        counts = self._count_edits()
         return [
             index
             for index, info in self._not_summoned()
-            if info.parameter._version != self._versions[index] or data_was_used(info.parameter)
+            if counts[index] != self._versions[index] or is_data_held(info.parameter)
         ]
 
     def check_dtypes(self) -> None:
@@ -106,6 +109,10 @@ class ShardedViews:
         else:
             to_unsharded(parameter, self._plan.view(self.unsharded, index), watch=True)
 
+    def _count_edits(self) -> list[int]:
+        pairs = zip(self._plan.infos, versions(self._plan), strict=True)
+        return [version + data_edits(info.parameter) for info, version in pairs]
+
     def _not_summoned(self) -> list[tuple[int, ParamInfo]]:
         return [pair for pair in enumerate(self._plan.infos) if pair[0] not in self.summoned]
 
@@ -126,5 +133,5 @@ def set_ds_attributes(info: ParamInfo, shard: torch.Tensor, bucket: object) -> N
 
 def remove_ds_attributes(parameter: torch.Tensor) -> None:
     """Undo `set_ds_attributes`."""
-    for name in (OWNER, *_DS_ATTRIBUTES):
+    for name in (OWNER, DATA_COUNTER, *_DS_ATTRIBUTES):
         vars(parameter).pop(name, None)

@@ -223,7 +223,8 @@ def check_resharding(backend):
     for block in model.blocks:
         block.register_forward_hook(torch.compiler.disable(count))
         block.up.weight.register_hook(count)
-    with engine_for(model, config_for(3, same_host_transport=False)) as engine:
+    config = config_for(3, zero={"stage3_max_reuse_distance": 0}, same_host_transport=False)
+    with engine_for(model, config) as engine:
         by_engine(engine, backend)
         parity.train_engine(engine, plain_loss, 1)  # The compiler keeps its example until backward.
         peaks.clear()

@@ -1,6 +1,7 @@
 """Stage 3 with code that takes a weight's memory itself, as compiled extensions do."""
 
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -69,7 +70,7 @@ def test_a_weight_on_the_context_is_real_in_backward(ranks, way):
     def check():
         for same_host, reentrant in [(True, None), (False, None), (False, True), (True, False)]:
             config = config_for(3, same_host_transport=same_host)
-            check_parity(lambda: Extensions(way, reentrant), config, steps=2)
+            check_parity(partial(Extensions, way, reentrant), config, steps=2)
         assert "__init__" not in vars(BackwardCFunction)
 
     ranks(2).run(check)
@@ -111,7 +112,9 @@ class EditsThroughData(Net):
 
     def forward(self, x):
         views = []
-        with self.blocks[2].register_forward_hook(lambda b, *_: views.append(b.up.weight.data.t())):
+        with self.blocks[2].register_forward_pre_hook(
+            lambda b, _: views.append(b.up.weight.data[1:])
+        ):
             self.blocks[2](x)
         views.pop().clamp_(-0.2, 0.2)  # After the block has returned.
         return super().forward(x)

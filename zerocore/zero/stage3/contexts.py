@@ -8,7 +8,7 @@ searched. One that holds a parameter unshards it before its backward. One that h
 bucket, which would keep the whole buffer, holds a note in its place until then.
 
 torch has no hook for a new context, so their base class has an `__init__` while a stage 3 engine
-lives. A walk of the graph would cost every model time, and miss a loss that is left on an attribute.
+lives. A walk of the graph would cost every model time, and miss a loss left on an attribute.
 """
 
 import weakref

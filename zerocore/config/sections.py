@@ -62,7 +62,9 @@ class AutocastConfig(Section):
 
 
 class DataTypesConfig(Section):
-    grad_accum_dtype: Dtype | None = works(None, "Gradients add up in this dtype; by default fp32.")
+    grad_accum_dtype: Dtype | None = works(
+        None, "Gradients add up in this dtype. Unset: fp32, but as they are sent while on one rank."
+    )
     buffer_dtype: Dtype | None = works(None, "Cast floating buffers, which else keep their dtype.")
     param_dtype: Dtype | None = hint("It must match what the `fp16` and `bf16` sections select.")
     keep_in_fp32_modules: Names | None = hint(

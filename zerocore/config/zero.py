@@ -87,7 +87,9 @@ class ZeroConfig(Section):
     allgather_bucket_size: PositiveSize = works(
         500_000_000, "Most elements all-gathered at once, with the same exception."
     )
-    overlap_comm: Flag = works(True, "Reduce gradients while backward goes on.")
+    overlap_comm: Flag = works(
+        True, "Reduce beside backward, and all-gather updated weights beside forward."
+    )
     compute_grad_norm: Flag = works(True, "If false, no norm is reported. Needs clipping off.")
     ignore_unused_parameters: Flag = works(
         True, "If false, a parameter without a gradient is an error."

@@ -17,7 +17,7 @@ from zerocore.memory.model_state import ModelState
 from zerocore.memory.tracing import Event, Mark
 from zerocore.zero.grads.policy import MOST_DOWNLOADS, ReducePolicy
 from zerocore.zero.layout import overlap
-from zerocore.zero.plan import BucketPlan, reduce_dtype
+from zerocore.zero.plan import BucketPlan, local_sum_dtype, reduce_dtype
 from zerocore.zero.stage3.policy import UnshardPolicy, prefetch_limits
 from zerocore.zero.stage3.reuse import ReusePolicy
 from zerocore.zero.store import GRAD, PARAM, Tier
@@ -164,6 +164,7 @@ class _Gradients:
             plan: _gradient_buffer(plan, reduce_dtype(plan, state.mesh, config), state.on_gpu)
             for plan in self._shards
         }
+        self._sum_dtypes = {p: local_sum_dtype(p, state.mesh, config) for p in self._shards}
         self._unpacked: Counter[BucketPlan] = Counter()  # The bytes that wait in `.grad`.
         self._unsent: Counter[BucketPlan] = Counter()  # Of those that reach into the unsent range.
         self._packed: dict[BucketPlan, int] = {}
@@ -209,7 +210,7 @@ class _Gradients:
     def _dispatch(self, plan: BucketPlan, last_gradient: int = 0) -> None:
         buffer, shard = self._buffers[plan], self._shards[plan]
         width = buffer.dtype.itemsize
-        packed, local_sum = buffer.numel * width, plan.numel * shard.dtype.itemsize
+        packed, local_sum = buffer.numel * width, plan.numel * self._sum_dtypes[plan].itemsize
         unsent = self._unsent.pop(plan, 0)
         self._policy.take(plan)
         self._weights.done_with(plan)

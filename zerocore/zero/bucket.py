@@ -100,14 +100,14 @@ class Bucket:
             params.register(fragment)
         self.follow_store()
 
-    def prepare_training(self, reduce_dtype: torch.dtype) -> None:
+    def prepare_training(self, reduce_dtype: torch.dtype, local_sum_dtype: torch.dtype) -> None:
         """Get ready for the parameters' gradients and updates."""
         plan, store = self.plan, self.store
         if PARAM_COPY in store.declared:
             self.param_copy = ParamCopy(store, self.edit_count)
         buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
         self.grad_shard = GradientShard(store)
-        self.local_grads = LocalGradients(plan, buffer, self.grad_shard)
+        self.local_grads = LocalGradients(plan, buffer, self.grad_shard, local_sum_dtype)
         self.order.register(
             self.reduce_task, self.group.ranks, self._launch_reduce, self.grad_shard.add_used
         )

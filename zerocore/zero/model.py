@@ -224,8 +224,8 @@ class ShardedModel:
             bucket.model = self
         self.trained_buckets = [bucket for bucket in self.buckets if bucket.plan.is_trained]
         for bucket in self.trained_buckets:
-            bucket.prepare_training(reduce_dtype(bucket.plan, self.mesh, self.config))
-            bucket.local_grads.sum_dtype = local_sum_dtype(bucket.plan, self.mesh, self.config)
+            job = bucket.plan, self.mesh, self.config
+            bucket.prepare_training(reduce_dtype(*job), local_sum_dtype(*job))
         self.changes = ChangeDetector(self.module, lambda: self.param_groups, self.infos)
         if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
             is_joining = self.changes.is_joining_optimizer

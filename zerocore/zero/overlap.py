@@ -38,8 +38,8 @@ from zerocore.torch_internals import (
 )
 from zerocore.zero.blocks import find_blocks
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.interception import member_name, set_mixin
 from zerocore.zero.params import lookup
-from zerocore.zero.stage3.sharded_param import _mix
 from zerocore.zero.views import has_aliases
 
 # What loops ask of parameters between steps. Any other question may precede a read from C++.
@@ -118,16 +118,16 @@ class ParamAllGather:
                 bucket, handle = self._in_flight[0]
                 handle.wait()
                 self._in_flight.popleft()
-                for parameter in (info.parameter for info in bucket.plan.infos):
-                    if isinstance(parameter, _InFlight):
-                        parameter.__class__ = vars(type(parameter))["_own_class"]
+                for info in bucket.plan.infos:
+                    if isinstance(info.parameter, _InFlight):
+                        set_mixin(info.parameter, None)
                 if not self._in_flight:
                     self._unwrap_blocks()
 
     def _intercept(self) -> None:
         for bucket, _ in self._in_flight:
-            for parameter in (info.parameter for info in bucket.plan.infos):
-                parameter.__class__ = _mix(_InFlight, type(parameter))
+            for info in bucket.plan.infos:
+                set_mixin(info.parameter, _InFlight)
         self._is_in_forward = False
         self._wrap_blocks()
         before_compiling(_prepare_for_compiler)
@@ -148,9 +148,7 @@ class _InFlight(torch.Tensor):
     @classmethod
     @never_a_graph()
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        if name in _NO_WAIT:
+        if member_name(func) in _NO_WAIT:
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
         for leaf in tree_leaves((args, kwargs)):

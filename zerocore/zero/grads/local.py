@@ -16,12 +16,13 @@ from zerocore.zero.plan import BucketPlan
 class LocalGradients:
     """They go into the gradient buffer, or at stages 0 and 1 first into a *local sum*."""
 
-    def __init__(self, plan: BucketPlan, buffer: GradientBuffer, shard: GradientShard) -> None:
+    def __init__(
+        self, plan: BucketPlan, buffer: GradientBuffer, shard: GradientShard, sum_dtype: torch.dtype
+    ) -> None:
         self.buffer = buffer
         self.sum: torch.Tensor | None = None  # Of earlier micro-batches. The buffer is then empty.
-        self.sum_dtype = buffer.dtype
         self._summed = 0  # A bit for each parameter in `sum`.
-        self._plan, self._shard = plan, shard
+        self._plan, self._shard, self._sum_dtype = plan, shard, sum_dtype
 
     def pack_on_arrival(self, index: int, factor: float) -> None:
         """Pack one gradient ahead of the rest, unless it has to join the local sum first."""
@@ -47,7 +48,7 @@ class LocalGradients:
             self.buffer.take()
         if not (gradients := self._take(indices)):
             return
-        flat, spans = self._empty_sum(self.sum_dtype), self._plan.spans
+        flat, spans = self._empty_sum(self._sum_dtype), self._plan.spans
         if len(gradients) < len(spans):
             flat.zero_()
         if sources := {spans[i].start: gradient for i, gradient in gradients.items() if spans[i]}:
@@ -64,8 +65,8 @@ class LocalGradients:
 
     def restore(self, index: int, gradient: torch.Tensor) -> None:
         """Take back a part that `summed` gave."""
-        if self.sum is None:
-            self.sum = self._empty_sum(torch.promote_types(self.sum_dtype, gradient.dtype)).zero_()
+        if self.sum is None:  # A checkpoint's may be wider.
+            self.sum = self._empty_sum(torch.promote_types(self._sum_dtype, gradient.dtype)).zero_()
         span = self._plan.spans[index]
         self.sum[span.start : span.stop].copy_(gradient)
         self._summed |= 1 << index

@@ -22,6 +22,7 @@ from zerocore.torch_internals import (
     set_data,
     tree_leaves,
 )
+from zerocore.zero.interception import member_name, set_mixin
 from zerocore.zero.stage3.loading import ANSWERS
 
 #: The attribute that holds a parameter's bucket.
@@ -198,12 +199,11 @@ def _set_counted_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _become(parameter: nn.Parameter, mixin: type | None, value: torch.Tensor) -> None:
-    own_class = vars(type(parameter)).get("_own_class", type(parameter))
-    parameter.__class__ = own_class
+    set_mixin(parameter, None)
     vars(parameter).pop(_ALIASES, None)
     set_data(parameter, value)
     if mixin is not None:
-        parameter.__class__ = _mix(mixin, own_class)
+        set_mixin(parameter, mixin)
 
 
 @functools.cache
@@ -212,15 +212,8 @@ def _nan(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.full((), torch.nan, dtype=dtype, device=device)
 
 
-@functools.cache
-def _mix(mixin: type, own_class: type) -> type:
-    return type(own_class.__name__, (mixin, own_class), {"_own_class": own_class})
-
-
 def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    action = name = getattr(func, "__name__", "")
-    if action in ("__get__", "__set__"):
-        name = func.__self__.__name__
+    action, name = getattr(func, "__name__", ""), member_name(func)
     if name not in _METADATA:
         sharded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Sharded)]
         in_pass = _active_unsharder(sharded) is not None

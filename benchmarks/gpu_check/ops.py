@@ -16,6 +16,7 @@ from zerocore.op_builder import (
     OP_BUILDERS,
     AdamSegment,
     FusedAdamBuilder,
+    SplitMaster,
     ops_for,
     reference,
     tables,
@@ -107,13 +108,28 @@ def _segments(lengths, grad_dtype, weight_dtype, offset: int) -> list[AdamSegmen
     return segments
 
 
-def _step(ops, grad_dtype, weight_dtype, offset: int) -> tuple:
+def _split(segment: AdamSegment, offset: int) -> AdamSegment:
+    length, weight = len(segment.master), segment.weight
+    remainder = weight.new_empty(offset + length, dtype=torch.int16)[offset:]
+    ties = weight.new_empty(-(-length // 8), dtype=torch.uint8)
+    SplitMaster(weight, remainder, ties).write(segment.master)
+    return segment._replace(master=remainder, ties=ties)
+
+
+def _joined(segment: AdamSegment) -> AdamSegment:
+    master = SplitMaster(segment.weight, segment.master, segment.ties).join()
+    return segment._replace(master=master, ties=None)
+
+
+def _step(ops, grad_dtype, weight_dtype, is_split: bool, offset: int) -> tuple:
     segments = _segments(LENGTHS, grad_dtype, weight_dtype, offset)
+    if is_split:
+        segments = [_split(segment, offset) for segment in segments]
     gradients = [segment.grad for segment in segments]
     squares = ops.sum_squares(gradients)
     ops.scale(gradients, 0.5)
     ops.adam(segments, ADAMW, 0.3)
-    return squares, segments
+    return squares, [*map(_joined, segments)] if is_split else segments
 
 
 def _pack(ops, target: torch.dtype, source: torch.dtype, offset: int, value: float) -> tuple:

@@ -228,7 +228,9 @@ def test_bytes_for_each_parameter_when_forward_ends(ranks):
         model = nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(4)))
         model.append(nn.Linear(256, 8))
         count = sum(parameter.numel() for parameter in model.parameters())
-        with engine_for(model, config_for(3, same_host_transport=False, **BF16), adamw) as engine:
+        # The two blocks that are kept for backward would be most of so shallow a model.
+        config = config_for(3, zero={"stage3_max_reuse_distance": 0}, same_host_transport=False)
+        with engine_for(model, config | BF16, adamw) as engine:
             train_engine(engine, loss_of, 1)
             loss = loss_of(engine, 0, 0)
             held = live_bytes() - before

@@ -68,10 +68,11 @@ class Extensions(Net):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_weight_on_the_context_is_real_in_backward(ranks, way):
     def check():
+        was_watched = "__init__" in vars(BackwardCFunction)  # Another test may have left an engine.
         for same_host, reentrant in [(True, None), (False, None), (False, True), (True, False)]:
             config = config_for(3, same_host_transport=same_host)
             check_parity(partial(Extensions, way, reentrant), config, steps=2)
-        assert "__init__" not in vars(BackwardCFunction)
+        assert ("__init__" in vars(BackwardCFunction)) == was_watched
 
     ranks(2).run(check)
 

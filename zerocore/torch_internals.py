@@ -38,7 +38,8 @@ FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 
 #: A block in which tensor subclasses intercept nothing.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
-#: Sets `.data` without going through a subclass's property.
+#: Get and set `.data` without going through a subclass's property.
+get_data: Callable[[torch.Tensor], torch.Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]

@@ -82,6 +82,8 @@ def test_accumulation_and_wire_dtypes_take_effect(ranks, stage):
         assert summed([256, 0.5, 0.5], bf16={"enabled": True}) == (256 if stage < 2 else 257)
         in_fp32 = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
         assert summed([256, 0.5, 0.5, 0.5, 0.5], **in_fp32) == 258
+        narrower = {"bf16": {"enabled": True}, "communication_data_type": "fp16"}
+        assert stage > 1 or summed([2**-25] * 4, **narrower) == 2**-23
         assert summed([257.0]) == 257
         assert summed([257.0], communication_data_type="bf16") == 256
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import checkpoint
@@ -19,6 +20,7 @@ from tests.parity import (
     engine_for,
     plain_loss,
 )
+from zerocore.zero import GatheredParameters
 from zerocore.zero.bucket import Bucket
 
 # How a weight gets onto the context, and how backward finds it there.
@@ -26,6 +28,7 @@ WAYS = {
     "parameter": (lambda layer: layer.weight, lambda kept: kept),
     "module": (lambda layer: layer, lambda kept: kept.weight),
     "view": (lambda layer: (None, layer.weight.data.t()), lambda kept: kept[1].t()),
+    "trainable view": (lambda layer: layer.weight.t(), lambda kept: kept.t()),
 }
 
 
@@ -77,7 +80,8 @@ def test_a_weight_on_the_context_is_real_in_backward(ranks, way):
     ranks(2).run(check)
 
 
-def test_reading_data_or_keeping_a_view_on_the_context_keeps_no_block(ranks):
+@pytest.mark.parametrize("way", ["view", "trainable view"])
+def test_reading_data_or_keeping_a_view_on_the_context_keeps_no_block(ranks, way):
     def check():
         outputs, launch = [], Bucket._launch_all_gather
 
@@ -88,7 +92,7 @@ def test_reading_data_or_keeping_a_view_on_the_context_keeps_no_block(ranks):
 
         config = config_for(3, same_host_transport=False)
         noting = mock.patch.object(Bucket, "_launch_all_gather", note)
-        with engine_for(Extensions("view"), config) as engine, noting:
+        with engine_for(Extensions(way), config) as engine, noting:
             loss = plain_loss(engine, 0, 0)
             assert_nothing_gathered(engine)
             assert len(outputs) == 7 and not any(each() for each in outputs[:-1])
@@ -124,3 +128,67 @@ class EditsThroughData(Net):
 @pytest.mark.parametrize("same_host", TRANSPORTS)
 def test_a_write_through_a_view_of_data_survives(ranks, same_host):
     ranks(2).run(check_parity, EditsThroughData, config_for(3, 2, same_host_transport=same_host))
+
+
+class Shifting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.weight = weight.data
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.weight.add_(1)
+        return gradient, None
+
+
+def broadcast(x, weight):
+    if dist.get_rank() == 0:
+        weight.data.fill_(1)
+    dist.broadcast(weight.data, 0)
+    return x
+
+
+def set_twice(x, weight):
+    for _ in range(2):
+        weight.data = weight.data + 0.5
+        x = x * weight.data[:8]
+    return x
+
+
+def through_numpy(x, weight):
+    weight.data.numpy()[:] = 1
+    return x
+
+
+# Each takes a weight from 0 to 1, and none raises its version.
+UNCOUNTED = {
+    "a collective": broadcast,
+    "setting it twice": set_twice,
+    "NumPy": through_numpy,
+    "data of data": lambda x, weight: x * weight.data.data.fill_(1)[0],
+    "in backward": Shifting.apply,
+}
+
+
+class Editing(nn.Linear):
+    def __init__(self, edit):
+        super().__init__(8, 8)
+        self.edit, self.edited = edit, nn.Parameter(torch.zeros(64), requires_grad=False)
+
+    def forward(self, x):
+        return self.edit(super().forward(x), self.edited)
+
+
+@pytest.mark.parametrize("name", UNCOUNTED)
+def test_an_edit_that_no_version_counts_survives(ranks, name):
+    def check():
+        for same_host in TRANSPORTS:
+            model = nn.Sequential(Editing(UNCOUNTED[name]), nn.Linear(8, 8))
+            with engine_for(model, config_for(3, same_host_transport=same_host)) as engine:
+                engine.backward(plain_loss(engine, 0, 0))
+                engine.step()
+                with GatheredParameters(model[0].edited):
+                    assert model[0].edited.tolist() == [1] * 64
+
+    ranks(2).run(check)

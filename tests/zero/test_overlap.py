@@ -99,6 +99,10 @@ def all_gathered_alone(parameter):
     return output
 
 
+class Listed(list):
+    pass
+
+
 def read_in_a_fork(model):
     reader, writer = os.pipe()
     if not (child := os.fork()):
@@ -119,6 +123,9 @@ READS = {
     "the head alone": lambda model: model.head(batch(0, 0)),
     "the blocks backwards": lambda model: nn.Sequential(*model.blocks[::-1])(batch(0, 0)),
     "a collective": lambda model: all_gathered_alone(model.head.weight),
+    "a new parameter": lambda model: nn.Parameter(model.head.weight) + 0,
+    "its type": lambda model: type(model.head.weight)(torch.ones(1)) + model.head.weight,
+    "a list subclass": lambda model: torch.cat(Listed([model.head.weight])),
     "a fork": read_in_a_fork,
 }
 
@@ -142,6 +149,34 @@ def test_a_kept_state_dict_follows(ranks):
             kept = engine.module.blocks[1].state_dict()
             train_engine(engine, plain_loss, STEPS)
             assert_close(kept, trained_reference().blocks[1].state_dict())
+
+    ranks(2).run(check)
+
+
+def test_it_begins_though_a_save_follows_the_first_step(ranks, tmp_path):
+    def check():
+        with slowest_link() as in_flight, engine_for(seeded(Net), over_gloo(), adamw) as engine:
+            train_engine(engine, plain_loss, 1)
+            engine.save_checkpoint(tmp_path)
+            train_engine(engine, plain_loss, STEPS)
+            assert in_flight
+
+    ranks(2).run(check)
+
+
+def test_engines_that_share_frozen_blocks_leave_nothing_on_them(ranks):
+    def check():
+        first, second = seeded(Net), seeded(Net)
+        second.blocks[0] = first.blocks[0].requires_grad_(False)
+        config = over_gloo()
+        with slowest_link(), engine_for(first, config) as a, engine_for(second, config) as b:
+            for _ in range(3):
+                for engine in (a, b):
+                    engine.backward(plain_loss(engine, 0, 0))
+                a.step()
+                b.step()
+                first.state_dict()
+        assert first.blocks[0]._compiled_call_impl is None
 
     ranks(2).run(check)
 

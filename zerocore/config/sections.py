@@ -63,7 +63,7 @@ class AutocastConfig(Section):
 
 class DataTypesConfig(Section):
     grad_accum_dtype: Dtype | None = works(
-        None, "Gradients add up in this dtype. Unset: fp32, but as they are sent while on one rank."
+        None, "Gradients add up in this dtype. Unset: fp32, once they have been reduced."
     )
     buffer_dtype: Dtype | None = works(None, "Cast floating buffers, which else keep their dtype.")
     param_dtype: Dtype | None = hint("It must match what the `fp16` and `bf16` sections select.")

@@ -49,7 +49,6 @@ _in_use: weakref.WeakSet["ParamAllGather"] = weakref.WeakSet()
 
 
 class _Overlap(Enum):
-    UNTRIED = auto()
     WATCHING = auto()  # Whether the next forward calls a block from Python.
     ON = auto()
     OFF = auto()
@@ -64,7 +63,7 @@ class ParamAllGather:
         self._needs = {bucket: index + 1 for index, bucket in enumerate(self._buckets)}
         self._block_needs = _block_needs(model, self._needs) if may_overlap else {}
         self._first_needs = self._block_needs.pop(model, 0)
-        self._overlap = _Overlap.UNTRIED if self._block_needs else _Overlap.OFF
+        self._overlap = _Overlap.WATCHING if self._block_needs else _Overlap.OFF
         self._in_flight: deque[tuple[Bucket, Handle[torch.Tensor]]] = deque()
         self._calls: list[_WaitingCall] = []
         self._is_in_forward = False
@@ -83,8 +82,7 @@ class ParamAllGather:
             self.wait()
         if self._in_flight:
             self._intercept()
-        elif overlap and self._overlap is _Overlap.UNTRIED:
-            self._overlap = _Overlap.WATCHING
+        elif overlap and self._overlap is _Overlap.WATCHING:
             self._wrap_blocks()
 
     def wait(self) -> None:
@@ -151,8 +149,13 @@ class _InFlight(torch.Tensor):
         if member_name(func) in _NO_WAIT:
             with as_plain_tensors():
                 return func(*args, **kwargs or {})
-        for leaf in tree_leaves((args, kwargs)):
-            _wait_for_parameter(leaf)
+        in_flight = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _InFlight)]
+        if not in_flight:  # It lies in a container that torch knows, and its pytrees do not.
+            _wait_for_all()
+        for parameter in in_flight:
+            _wait_for_parameter(parameter)
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            return nn.Parameter(args[0], requires_grad=False)  # It insists on the argument's type.
         return func(*args, **kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -173,8 +176,13 @@ class _WaitingCall:
         set_call_override(block, self)
 
     def remove(self) -> None:
-        if call_override(self._block) is self:
+        outer = call_override(self._block)
+        if outer is self:
             set_call_override(self._block, self._compiled)
+        while isinstance(outer, _WaitingCall):  # Of engines that share the block.
+            if outer._compiled is self:
+                outer._compiled = self._compiled
+            outer = outer._compiled
 
     @never_a_graph(callees_too=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,12 +198,12 @@ def _outside_graphs(function: Callable[[nn.Module], None], block: nn.Module) -> 
     function(block)
 
 
-def _wait_for_parameter(value: Any) -> Any:
-    if isinstance(value, _InFlight):
-        fragment = lookup(value)
-        assert fragment is not None and fragment.bucket.model is not None
+def _wait_for_parameter(parameter: torch.Tensor) -> torch.Tensor:
+    if (fragment := lookup(parameter)) and fragment.bucket.model:
         fragment.bucket.model.param_all_gather.wait_for_bucket(fragment.bucket)
-    return value
+    else:  # The script has made another of its type.
+        set_mixin(parameter, None)
+    return parameter
 
 
 def _block_needs(model: nn.Module, needs: dict[Bucket, int]) -> dict[nn.Module, int]:

@@ -110,7 +110,8 @@ def reduce_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
 
 def local_sum_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
     """The dtype in which a rank adds up micro-batches before it sends them, at stages 0 and 1."""
-    return named_dtype(config.data_types.grad_accum_dtype) or reduce_dtype(plan, mesh, config)
+    widest = torch.promote_types(plan.dtype, reduce_dtype(plan, mesh, config))
+    return named_dtype(config.data_types.grad_accum_dtype) or widest
 
 
 def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> list[BucketPlan]:

@@ -91,7 +91,7 @@ class Contexts:
 
     def _note_of(self, value: Any) -> Any:
         """A note would lose a tensor's class, attributes and history."""
-        is_plain = type(value) is torch.Tensor and not value.requires_grad and not vars(value)
+        is_plain = type(value) is torch.Tensor and value.grad_fn is None and not vars(value)
         return (is_plain and self._scheduler.note_of(value)) or value
 
 

@@ -165,8 +165,13 @@ class Scheduler:
         return flat.new_empty(0, dtype=saved.dtype).set_(flat.untyped_storage(), *view)
 
     def read_if_note(self, value: Any) -> Any:
-        """The same, for a value that may be something else."""
-        return self.read_note(value) if isinstance(value, _SavedWeight) else value
+        """The same, for a value that may be something else. The script may edit the result."""
+        if not isinstance(value, _SavedWeight):
+            return value
+        tensor = self.read_note(value)
+        if value.bucket.is_unsharded:
+            value.bucket.views.expect_edits()
+        return tensor
 
     def _find_moved(self, old: Bucket, start: int) -> tuple[torch.Tensor, int]:
         """The tensor and the byte of its storage to which a rebuild has moved a byte of `old`."""

@@ -18,6 +18,7 @@ from zerocore.torch_internals import (
     as_plain_tensors,
     between_graphs,
     end_graph,
+    get_data,
     never_a_graph,
     set_data,
     tree_leaves,
@@ -27,9 +28,9 @@ from zerocore.zero.stage3.loading import ANSWERS
 
 #: The attribute that holds a parameter's bucket.
 OWNER = "_zerocore_bucket"
-#: The one that holds an empty tensor, whose version counter all results of `.data` share.
-DATA_COUNTER = "_zerocore_data_counter"
-_ALIASES = "_zerocore_data_aliases"  # Weak references to those results, while it is unsharded.
+# While it is unsharded: its bytes when `.data` was first read, or None once that was set, and weak
+# references to what `.data` gave.
+_BEFORE, _ALIASES = "_zerocore_bytes_before", "_zerocore_data_aliases"
 
 # These never depend on the elements.
 _METADATA = {
@@ -121,15 +122,15 @@ class _Sharded(_InBucket):
 
 
 class _Unsharded(_InBucket):
-    """An unsharded parameter. It counts edits through `.data`, which its own version misses."""
+    """An unsharded parameter. It notices edits through `.data`, which its version misses."""
 
     @property
     def data(self) -> torch.Tensor:
-        return _counted_data(self)
+        return _watched_data(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        _set_counted_data(self, value)
+        _set_watched_data(self, value)
 
 
 def is_sharded(tensor: object) -> bool:
@@ -148,7 +149,7 @@ def to_sharded(parameter: nn.Parameter, placeholder: torch.Tensor) -> None:
 
 
 def to_unsharded(parameter: nn.Parameter, value: torch.Tensor, watch: bool = False) -> None:
-    """Give the parameter elements. With `watch`, `data_edits` reports on it from now on."""
+    """Give the parameter elements. With `watch`, `is_data_edited` reports on it."""
     _become(parameter, _Unsharded if watch else None, value)
 
 
@@ -165,42 +166,53 @@ def drop_stand_in(parameter: nn.Parameter) -> None:
             set_data(parameter, parameter.new_empty(0))
 
 
-def data_edits(parameter: nn.Parameter) -> int:
-    """A number that grows whenever `.data` of a watched parameter is set, or edited in place."""
-    counter = vars(parameter).get(DATA_COUNTER)
-    return 0 if counter is None else counter._version
+def expect_edits(parameter: torch.Tensor) -> None:
+    """Keep a watched parameter's bytes, since it may be edited in ways that no version shows."""
+    if _BEFORE not in vars(parameter):
+        vars(parameter)[_BEFORE] = _bytes_of(parameter).clone()
 
 
-def is_data_held(parameter: nn.Parameter) -> bool:
-    """Whether the script still has a watched parameter's `.data`, or a view of that."""
-    return any(alias() is not None for alias in vars(parameter).get(_ALIASES, ()))
+def may_be_edited(parameter: nn.Parameter) -> bool:
+    """Whether `expect_edits` was called, or `.data` was used, since the parameter was unsharded."""
+    return _BEFORE in vars(parameter)
 
 
-def _data_counter(parameter: torch.Tensor) -> torch.Tensor:
-    if DATA_COUNTER not in vars(parameter):
-        vars(parameter)[DATA_COUNTER] = parameter.new_empty(0)
-    return vars(parameter)[DATA_COUNTER]
+def is_data_edited(parameter: nn.Parameter) -> bool:
+    """Whether its bytes have changed since, or still can through a `.data` that the script holds.
+
+    If there are any to compare, this waits for the device.
+    """
+    if not may_be_edited(parameter):
+        return False
+    before, aliases = vars(parameter)[_BEFORE], vars(parameter).get(_ALIASES, ())
+    is_held = any(alias() is not None for alias in aliases)
+    return before is None or is_held or not torch.equal(before, _bytes_of(parameter))
+
+
+def _bytes_of(parameter: torch.Tensor) -> torch.Tensor:
+    with as_plain_tensors():
+        return parameter.detach().reshape(-1).view(torch.uint8)
 
 
 @between_graphs
-def _counted_data(parameter: torch.Tensor) -> torch.Tensor:
-    with torch.inference_mode(False), as_plain_tensors():
-        alias = _data_counter(parameter).detach()
-        set_data(alias, parameter)  # Which leaves it the counter.
+def _watched_data(parameter: torch.Tensor) -> torch.Tensor:
+    expect_edits(parameter)
+    with as_plain_tensors():
+        alias = get_data(parameter)
     vars(parameter).setdefault(_ALIASES, []).append(weakref.ref(alias))
     return alias
 
 
 @between_graphs
-def _set_counted_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    with torch.inference_mode(False), as_plain_tensors():
-        torch.autograd.graph.increment_version(_data_counter(parameter))
+def _set_watched_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    vars(parameter)[_BEFORE] = None
     set_data(parameter, value)
 
 
 def _become(parameter: nn.Parameter, mixin: type | None, value: torch.Tensor) -> None:
     set_mixin(parameter, None)
     vars(parameter).pop(_ALIASES, None)
+    vars(parameter).pop(_BEFORE, None)
     set_data(parameter, value)
     if mixin is not None:
         set_mixin(parameter, mixin)

@@ -17,11 +17,11 @@ from zerocore.torch_internals import as_plain_tensors
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import (
-    DATA_COUNTER,
     OWNER,
     ZeroParamStatus,
-    data_edits,
-    is_data_held,
+    expect_edits,
+    is_data_edited,
+    may_be_edited,
     to_sharded,
     to_unsharded,
 )
@@ -53,7 +53,7 @@ class ShardedViews:
     @property
     def was_only_read(self) -> bool:
         """Whether the last unsharded buffer is known to be as it was gathered."""
-        return self._versions == self._count_edits()
+        return self._versions == versions(self._plan)
 
     def attach(self, unsharded: torch.Tensor) -> None:
         """Give the parameters their elements."""
@@ -61,23 +61,29 @@ class ShardedViews:
         with torch.inference_mode(False):
             for index, info in self._not_summoned():
                 to_unsharded(info.parameter, self._plan.view(unsharded, index), watch=True)
-        self._versions = self._count_edits()
+        self._versions = versions(self._plan)
 
     def detach(self, was_edited: bool = False) -> None:
         """Empty the parameters."""
         self.unsharded = None
-        if was_edited:
+        # An edit that was undone has still parted a mapped page from its shard.
+        if was_edited or any(may_be_edited(info.parameter) for info in self._plan.infos):
             self._versions = []
         for index, info in self._not_summoned():
             to_sharded(info.parameter, self._placeholders[index])
 
+    def expect_edits(self) -> None:
+        """The script is given a view of the unsharded bucket that has a version of its own."""
+        for _, info in self._not_summoned():
+            expect_edits(info.parameter)
+
     def edited(self) -> list[int]:
         """The parameters that have changed since `attach`, or still can through a held `.data`."""
-        counts = self._count_edits()
+        counts = versions(self._plan)
         return [
             index
             for index, info in self._not_summoned()
-            if counts[index] != self._versions[index] or is_data_held(info.parameter)
+            if counts[index] != self._versions[index] or is_data_edited(info.parameter)
         ]
 
     def check_dtypes(self) -> None:
@@ -109,10 +115,6 @@ class ShardedViews:
         else:
             to_unsharded(parameter, self._plan.view(self.unsharded, index), watch=True)
 
-    def _count_edits(self) -> list[int]:
-        pairs = zip(self._plan.infos, versions(self._plan), strict=True)
-        return [version + data_edits(info.parameter) for info, version in pairs]
-
     def _not_summoned(self) -> list[tuple[int, ParamInfo]]:
         return [pair for pair in enumerate(self._plan.infos) if pair[0] not in self.summoned]
 
@@ -133,5 +135,5 @@ def set_ds_attributes(info: ParamInfo, shard: torch.Tensor, bucket: object) -> N
 
 def remove_ds_attributes(parameter: torch.Tensor) -> None:
     """Undo `set_ds_attributes`."""
-    for name in (OWNER, DATA_COUNTER, *_DS_ATTRIBUTES):
+    for name in (OWNER, *_DS_ATTRIBUTES):
         vars(parameter).pop(name, None)

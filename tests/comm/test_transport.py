@@ -50,7 +50,8 @@ def test_messages_of_any_length_arrive(ranks, same_host):
     ranks(3).run(check)
 
 
-def test_arena_blocks_never_overlap_and_are_reused():
+def test_arena_blocks_never_overlap_and_are_reused(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As in conda's Python.
     arena, dice, live = Arena(), random.Random(0), {}
     for serial in range(2000):
         block = arena.empty(dice.randint(1, 5000), torch.int32).fill_(serial)

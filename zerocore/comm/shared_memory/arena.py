@@ -21,6 +21,7 @@ from zerocore.errors import ZerocoreError
 
 _ALIGNMENT = 256
 _MAP_FIXED = 0x10  # Linux's, which the mmap module lacks.
+_MFD_CLOEXEC = 0x1
 
 
 class Arena:
@@ -28,8 +29,9 @@ class Arena:
 
     def __init__(self) -> None:
         size = 2 * psutil.virtual_memory().total // mmap.PAGESIZE * mmap.PAGESIZE
-        self.descriptor = os.memfd_create("zerocore")
-        os.ftruncate(self.descriptor, size)
+        # conda's Python has no os.memfd_create.
+        self.descriptor = ctypes.CDLL(None).memfd_create(b"zerocore", _MFD_CLOEXEC)
+        os.ftruncate(self.descriptor, size)  # Raises OSError if that has failed.
         self.memory = mmap.mmap(self.descriptor, size)
         self._base = view(self.memory, 0, 1, torch.uint8).data_ptr()
         self._gaps = [(0, size)]

@@ -124,7 +124,8 @@ class _CheckpointedForward:
         return self._previous or type(self._block).forward.__get__(self._block)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__
+        # Not `__wrapped__`, which the compiler of torch 2.11 cannot trace.
+        forward = self._previous or partial(type(self._block).forward, self._block)
         if not self._replayer or not torch.is_grad_enabled() or _checkpoints_itself(self._block):
             return forward(*args, **kwargs)
         if torch.compiler.is_compiling():  # The compiler sees for itself what a block changes.

@@ -79,6 +79,7 @@ def _engine_loop(library: Any, workload: Workload, zero: dict[str, Any], **optio
     model = workload.model()
     config = {
         "train_micro_batch_size_per_gpu": workload.rows,
+        "gradient_accumulation_steps": workload.accumulation,
         "gradient_clipping": CLIPPING,
         "bf16": {"enabled": workload.bf16},
         "zero_optimization": zero,
@@ -88,9 +89,10 @@ def _engine_loop(library: Any, workload: Workload, zero: dict[str, Any], **optio
     engine, *_ = library.initialize(model=model, optimizer=optimizer, config=config)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = next_token_loss(engine, tokens)
-        engine.backward(loss)
-        engine.step()
+        for _ in range(workload.accumulation):
+            loss = next_token_loss(engine, tokens)
+            engine.backward(loss)
+            engine.step()
         return loss
 
     return step

@@ -21,6 +21,7 @@ class Workload:
     vocabulary: int = 4096
     context: int = 64
     tokens: int = 64  # For each rank and step.
+    accumulation: int = 1  # Micro-batches in a step, for zerocore and DeepSpeed only.
     bf16: bool = False
     compiled: bool = False  # Block by block.
     ranks: int = 2

@@ -48,7 +48,8 @@ class Job:
     def state(self, config: Config) -> ModelState:
         key = config.zero_optimization
         if key not in self._states:
-            self._states[key] = plan_model_state(self.model, config, self.ranks, self.on_gpu)
+            place = self.ranks, self.on_gpu, self._shares_memory(config)
+            self._states[key] = plan_model_state(self.model, config, *place)
         return self._states[key]
 
     def floor(self, config: Config) -> Peak:
@@ -102,11 +103,12 @@ class Job:
             self._traces[key] = trace(self.model, self.inputs, size, config, self.on_gpu, self.loss)
         return self._traces[key]
 
+    def _shares_memory(self, config: Config) -> bool:
+        return config.same_host_transport and self.ranks == self.ranks_per_host and not self.on_gpu
+
     def _window(self, config: Config, traced: Trace, steps: int) -> np.ndarray:
         key = (config.zero_optimization, config.activation_checkpointing, steps)
         if key not in self._windows:
-            one_host = self.ranks == self.ranks_per_host
-            shares_memory = config.same_host_transport and one_host and not self.on_gpu
-            state = self.state(config)
+            state, shares_memory = self.state(config), self._shares_memory(config)
             self._windows[key] = play_window(traced.marks, state, config, steps, shares_memory)
         return self._windows[key]

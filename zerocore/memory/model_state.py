@@ -27,14 +27,16 @@ class ModelState:
     on_gpu: bool
 
 
-def plan_model_state(model: nn.Module, config: Config, ranks: int, on_gpu: bool) -> ModelState:
+def plan_model_state(
+    model: nn.Module, config: Config, ranks: int, on_gpu: bool, shares_memory: bool
+) -> ModelState:
     """Lay the model out as `initialize` would, with all its trainable parameters trained."""
     mesh, groups = Mesh.data_parallel(ranks), [{"params": list(model.parameters())}]
     infos = describe_parameters(model, groups, mesh, config)
     optimizer, states = _try_optimizer(config)
     factory = OptimizerFactory(optimizer, config, ranks)
     factory.check_optimizer()
-    plans = plan_buckets(infos, config, on_host=not on_gpu)
+    plans = plan_buckets(infos, config, not on_gpu, shares_memory and ranks > 1)
     planned = ModelPlan(infos, {plan: factory.declare_buffers(plan, states) for plan in plans})
 
     sizes: dict[Tier, Counter[str]] = {tier: Counter() for tier in Tier}

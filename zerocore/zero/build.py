@@ -62,7 +62,7 @@ def plan_model(
     config, factory = model.config, model.optimizer_factory
     infos = control.run(partial(_describe, model, has_state, left_alone))
     check_same_model(control, infos, model.param_groups)
-    plans = plan_buckets(infos, config, on_host=model.device.type == "cpu")
+    plans = plan_buckets(infos, config, model.device.type == "cpu", model.shares_memory)
     declare = factory.declare_buffers if factory else partial(declare_buffers, config=config)
     planned = ModelPlan(infos, {plan: declare(plan) for plan in plans})
 

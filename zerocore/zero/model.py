@@ -78,6 +78,11 @@ class ShardedModel:
         return self.optimizer_factory.source.param_groups if self.optimizer_factory else []
 
     @property
+    def shares_memory(self) -> bool:
+        """Whether the ranks read each other's buffers in place."""
+        return bool(self._link and self._link.arenas)
+
+    @property
     def is_summoned(self) -> bool:
         """Whether some parameter is inside `GatheredParameters`."""
         return any(bucket.views.summoned for bucket in self.buckets)

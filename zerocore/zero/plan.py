@@ -114,7 +114,9 @@ def local_sum_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype
     return named_dtype(config.data_types.grad_accum_dtype) or widest
 
 
-def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> list[BucketPlan]:
+def plan_buckets(
+    infos: Sequence[ParamInfo], config: Config, on_host: bool, shares_memory: bool
+) -> list[BucketPlan]:
     """The buckets, in the order of their first parameters, for a CPU device if `on_host`.
 
     Below stage 3 an untrained parameter is in none, and stays as it is.
@@ -127,6 +129,8 @@ def plan_buckets(infos: Sequence[ParamInfo], config: Config, on_host: bool) -> l
     )
     unit_limit = min(_DEVICE_UNIT_LIMIT, zero.stage3_max_live_parameters // 2)
     floor = _HOST_BUCKET_FLOOR if on_host else _DEVICE_BUCKET_FLOOR
+    if shares_memory:  # There are no transfers to overlap.
+        floor = limit
     persistent = _persistent_parameters(infos, config)
 
     def layouts(members: list[ParamInfo], sharding: Sharding) -> list[Layout]:

@@ -13,7 +13,7 @@ NAMES = ("floor", "zerocore 2", "zerocore 3", "FSDP2, resharded")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=128, help="narrow blocks gain most")
+    parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=15)
     eager = Workload(**vars(parser.parse_args()), warm_up=3)

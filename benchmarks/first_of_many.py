@@ -69,8 +69,8 @@ def serve(name: str, ranks: int, shape: Shape, requests: Connection) -> None:
     torch.set_num_threads(1)
     zerocore.utils.logger.setLevel(logging.ERROR)
     join_as_first_of(ranks)
-    plan_for_gpus = functools.partial(build.plan_buckets, on_host=False)
-    with mock.patch.object(build, "plan_buckets", lambda *given, on_host: plan_for_gpus(*given)):
+    plan_for_gpus = functools.partial(build.plan_buckets, on_host=False, shares_memory=False)
+    with mock.patch.object(build, "plan_buckets", lambda *given: plan_for_gpus(*given[:2])):
         step = CONTENDERS[name](shape)
     tokens = torch.randint(shape.vocabulary, (1, shape.tokens + 1))
     while requests.recv():

@@ -152,6 +152,12 @@ def config_for(micro_batch, stage, offloads, checkpointing, bf16=False, accumula
     }
 
 
+def kept_weights(engine):
+    """The bytes of the all-gather outputs that stage 3 keeps between passes."""
+    buckets = engine.train_state.model.buckets
+    return sum(buffer.nbytes for bucket in buckets for buffer in bucket.unsharded_buffers())
+
+
 def measure(model, inputs, config):
     """This rank's peak bytes by place, and the activations that forward left."""
     meter = Meter()
@@ -167,10 +173,10 @@ def measure(model, inputs, config):
         for _ in range(2):
             meter.reset()
             for _ in range(engine.gradient_accumulation_steps()):
-                before = meter.live["device"]
+                before = meter.live["device"] - kept_weights(engine)
                 loss = engine(**batch)
                 loss = getattr(loss, "loss", loss)
-                activations = meter.live["device"] - before + inputs_bytes
+                activations = meter.live["device"] - kept_weights(engine) - before + inputs_bytes
                 engine.backward(loss)
                 engine.step()
         peak = dict(meter.peak)

@@ -299,3 +299,20 @@ def test_the_command_prints_and_writes_a_config(tmp_path, capsys):
     assert run_command([*command, "--config", str(written), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["fits"] and 2**19 < result["device"]["total"] <= 2**20
+
+
+class LargeEmbedding(Wide):
+    """Its peak is at the end of backward, when the embedding's gradient is reduced."""
+
+    def __init__(self):
+        super().__init__(depth=1)
+        self.embedding = nn.Embedding(4000, 64)
+
+    def forward(self, input_ids):
+        return self.blocks[0](self.embedding(input_ids)).square().mean()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_the_last_gradient_is_counted_once(ranks, stage):
+    config = with_small_buckets(config_for(2, stage, 0, False, False, 1))
+    assert_close(compare(ranks(2), LargeEmbedding, {"input_ids": (8,)}, config), 0.02)

@@ -57,10 +57,9 @@ def play_window(
         for position, mark in enumerate(marks):
             weights.play(mark)
             gradients.peak = gradients.now()
-            if mark.event is Event.GRADIENT:
-                gradients.arrive(mark.name)
+            arrived = gradients.arrive(mark.name) if mark.event is Event.GRADIENT else 0
             if position == len(marks) - 1:
-                gradients.dispatch_rest()
+                gradients.dispatch_rest(arrived)
             rows.append((gradients.peak, gradients.now()))
         weights.end_backward()
         window.append(rows)
@@ -174,6 +173,7 @@ class _Gradients:
         self._unallocated = {
             p: each.nbytes for p, each in self._shards.items() if each.is_transient
         }
+        self._counted_twice = 0  # Bytes that the trace has too.
         self._in_flight = 0
         self._bucket_in_flight: BucketPlan | None = None
         self._sum_to_come = 0  # What waiting for the reduce-scatter in flight will allocate.
@@ -186,8 +186,8 @@ class _Gradients:
         buffers += self._in_flight + self._weights.nbytes + sum(self._packed.values())
         return gradients, buffers, sum(self._downloads)
 
-    def arrive(self, name: str) -> None:
-        """Take a gradient, which the trace counts for the length of this call."""
+    def arrive(self, name: str) -> int:
+        """Take a gradient, which the trace counts for the length of its mark. Returns its bytes."""
         plan, index = self._places[name]
         buffer, size = self._buffers[plan], len(plan.spans[index]) * plan.dtype.itemsize
         self._unsent[plan] += 0 if buffer.is_all_sent(index) else size
@@ -199,13 +199,16 @@ class _Gradients:
             self._dispatch(ready, last_gradient=size if ready is plan else 0)
         if ready is not plan and not is_packed:
             self._unpacked[plan] += size
+        return size
 
-    def dispatch_rest(self) -> None:
+    def dispatch_rest(self, last_gradient: int) -> None:
+        self._counted_twice = last_gradient
         for plan in reversed(self._shards):
             if self._policy.has_arrivals(plan):
                 self._dispatch(plan)
         self._allocate_shard(self._bucket_in_flight)
         self._reach(buffers=self._sum_to_come)
+        self._counted_twice = 0
 
     def _dispatch(self, plan: BucketPlan, last_gradient: int = 0) -> None:
         buffer, shard = self._buffers[plan], self._shards[plan]
@@ -251,7 +254,8 @@ class _Gradients:
             self._unallocated.pop(plan, None)
 
     def _reach(self, gradients: int = 0, buffers: int = 0) -> None:
-        self.peak = max(self.peak, self.now(gradients, buffers), key=lambda held: sum(held[:2]))
+        now = self.now(gradients - self._counted_twice, buffers)
+        self.peak = max(self.peak, now, key=lambda held: sum(held[:2]))
 
 
 def _gradient_buffer(plan: BucketPlan, dtype: torch.dtype, on_gpu: bool) -> GradientBuffer:

@@ -21,6 +21,7 @@ sys.path.append(str(Path(__file__).parents[1] / "training"))
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 import trainers
+from contenders import fsdp2
 from namespaces import Network, NoNamespacesError
 from turns import Build, Ranks, Sample
 from workload import Workload
@@ -54,7 +55,7 @@ def contenders(case: Case, stages: list[int]) -> dict[str, Build]:
     found: dict[str, Build] = {COMPUTING: trainers.computing_alone} if case.megabytes else {}
     for stage in stages:
         ours = partial(trainers.ours, stage=stage, bucket_per_block=case.bucket_per_block)
-        found |= {f"zerocore {stage}": ours, f"FSDP2 {stage}": partial(trainers.fsdp2, stage=stage)}
+        found |= {f"zerocore {stage}": ours, f"FSDP2 {stage}": partial(fsdp2, reshard=stage == 3)}
     return found
 
 

@@ -1,16 +1,12 @@
-"""The contenders' training steps. They use only zerocore's public API, to run on any checkout."""
+"""The training steps that differ from those of benchmarks/training."""
 
 import logging
-from collections.abc import Callable
 
 import torch
-from torch import nn
-from torch.distributed import device_mesh, fsdp
+from contenders import Step
 from workload import ADAMW, CLIPPING, Workload, next_token_loss
 
 import zerocore
-
-Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 def computing_alone(workload: Workload) -> Step:
@@ -21,24 +17,6 @@ def computing_alone(workload: Workload) -> Step:
         loss = next_token_loss(model, tokens)
         loss.backward()
         model.zero_grad()
-        return loss
-
-    return step
-
-
-def fsdp2(workload: Workload, stage: int) -> Step:
-    model = workload.model()
-    mesh = device_mesh.init_device_mesh("cpu", (workload.ranks,))
-    for module in (*model.blocks, model):
-        fsdp.fully_shard(module, mesh=mesh, reshard_after_forward=stage == 3)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
-
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = next_token_loss(model, tokens)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIPPING, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
         return loss
 
     return step

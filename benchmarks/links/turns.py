@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import psutil
 import torch
+from contenders import Step
 from namespaces import INTERFACE, Host
-from trainers import Step
 from workload import Workload
 
 import zerocore

@@ -96,6 +96,7 @@ class ParamAllGather:
         self._wait_for_first(self._needs[bucket])
         self._stream.wait_stream(get_accelerator().current_stream())
 
+    @never_a_graph()
     def enter_block(self, block: nn.Module) -> None:
         """Complete what a block and the modules up to the next one will use."""
         self._is_in_forward = True
@@ -186,16 +187,11 @@ class _WaitingCall:
 
     @never_a_graph(callees_too=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        _outside_graphs(self._enter, self._block)
+        self._enter(self._block)
         return (self._compiled or call_with_hooks(self._block))(*args, **kwargs)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
-
-
-@never_a_graph()
-def _outside_graphs(function: Callable[[nn.Module], None], block: nn.Module) -> None:
-    function(block)
 
 
 def _wait_for_parameter(parameter: torch.Tensor) -> torch.Tensor:

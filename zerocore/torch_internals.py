@@ -33,6 +33,7 @@ __all__ = [
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 
@@ -41,6 +42,9 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 #: Get and set `.data` without going through a subclass's property.
 get_data: Callable[[torch.Tensor], torch.Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+#: The same for `.grad`.
+get_grad: Callable[[torch.Tensor], torch.Tensor | None] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 has_storage = torch._C._has_storage
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 weight_norm = torch._weight_norm
@@ -68,6 +72,29 @@ def after_graph_task(callback: Callable[[], None]) -> None:
 def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
     """The pack and unpack hooks in force, if there are any."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Any]:
+    """In the order in which they run."""
+    with as_plain_tensors():
+        return parameter._post_accumulate_grad_hooks
+
+
+def make_wrapper_subclass(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:
+    """A tensor with the layout of `like` and no memory, whose class implements every op."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)  # type: ignore[return-value]
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an ATen op's schema says it writes to."""
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.is_write]
+
+
+def is_being_compiled() -> bool:
+    """Whether the compiler is at work on this thread, be it tracing or looking at inputs."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def has_views(tensor: torch.Tensor, known: int = 0) -> bool:

@@ -171,6 +171,7 @@ class Checkpointer:
 
     def _quiesce(self, control: Control) -> None:
         """Adopt edits, and wait for pending reduce-scatters. No peer reads until the call ends."""
+        self._model.reducer.visible.apply_edits()
         control.barrier()
         control.run(self._model.adopt_edits)
         control.run(self._model.reducer.drain)

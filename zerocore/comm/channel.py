@@ -101,7 +101,7 @@ class Channel:
         self.rounds = 0
         self._group, self._index = group, ranks.index(self.rank)
         self._room = _FRAME_BYTES - _HEADER.size if len(ranks) <= _FEW_RANKS else 0
-        self._store = dist.PrefixStore("zerocore/waiting", store or dist.HashStore())
+        self.store = dist.PrefixStore("zerocore/waiting", store or dist.HashStore())
         self._last_calls: list[tuple[Ranks, str]] = [(ranks, "initialize")]
         self._waiting_in: int | None = None  # The round, while this rank is inside gloo.
         if group is not None and len(ranks) > 1:
@@ -256,11 +256,11 @@ class Channel:
             self._waiting_in = None
 
     def _answer_roll_call(self) -> None:
-        self._store.set(str(self.rank), str(self.rounds))
+        self.store.set(str(self.rank), str(self.rounds))
 
     def _hold_roll_call(self, timed_out: bool) -> tuple[list[int], bool]:
         """The ranks that are not in this round, and whether some rank has run out of time."""
-        store = self._store
+        store = self.store
         try:
             self._answer_roll_call()
             if timed_out:  # That closed its connections, which its peers see as an exit.

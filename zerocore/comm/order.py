@@ -13,11 +13,14 @@ A rank that needs its peers sends one message on the host and receives everyone'
 2. The *end of a pass* is reached once no rank has a task of that pass left.
 3. An `all_gather_object` needs all ranks. If all wait in different calls, all raise.
 
+A *question* is a task that only reads, and comes before all others; see Note [Responder].
+
 Round k holds each rank's k-th message, so the order depends on the program and never on timing.
 A pass that repeats itself needs no round for each task; see Note [Recorded passes].
 """
 
 import itertools
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
@@ -29,6 +32,7 @@ import torch
 from zerocore.comm.channel import Channel, by_rank
 from zerocore.comm.kept import KeptOutputs
 from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
+from zerocore.comm.responder import Responder
 from zerocore.comm.world import Ranks, name_ranks
 from zerocore.errors import RankLostError, RankMismatchError
 from zerocore.phases import phase
@@ -38,16 +42,19 @@ from zerocore.phases import phase
 Launch = Callable[[bool, Mapping[int, Any]], None]
 
 _ALL_RANKS = -1  # Every bit is set.
+_LAST = 2**31  # A position.
 
 
 class Priority(IntEnum):
     """Kinds of message, the most urgent first."""
 
+    QUESTION = -1
     FORWARD_TASK = 0
     FORWARD_END = 1  # So no gradient reaches a rank that has yet to call `zero_grad`.
     BACKWARD_TASK = 2
     BACKWARD_END = 3
     OBJECTS = 4
+    AWAY = 5  # The responder's.
 
 
 class Pass(IntEnum):
@@ -111,6 +118,12 @@ class Order:
         self.channel = channel
         self.ranks, self.rank = channel.ranks, channel.rank
         self.kept = KeptOutputs()
+        #: Held during a round, and by whatever else changes what a question reads.
+        self.lock = threading.RLock()
+        self.is_asking = False  # Whether the script waits for the answer to a question.
+        self.is_away = False  # Whether the responder plays the round, and not the script.
+        self._responder: Responder | None = None
+        self._askable: dict[str, weakref.WeakMethod[Callable[[], bool]]] = {}
         self._tasks: dict[str, _Task] = {}
         self._everyone: dict[Ranks, dict[int, None]] = {}
         self._serials = itertools.count()
@@ -146,6 +159,44 @@ class Order:
             _ALL_RANKS if len(ranks) == len(self.ranks) else sum(1 << rank for rank in ranks),
             self._everyone[ranks],
         )
+
+    def register_question(self, task: str, answer: Launch, is_askable: Callable[[], bool]) -> None:
+        """Register a task for all ranks, which the responder serves while `is_askable()`."""
+        self.register(task, self.ranks, answer)
+        askable = self._askable
+        askable[task] = weakref.WeakMethod(is_askable, lambda _: askable.pop(task, None))
+        if self._responder is None and len(self.ranks) > 1:
+            self._responder = Responder(self)
+
+    @property
+    def may_be_asked(self) -> bool:
+        """Whether a peer could have a question now."""
+        return any((method := each()) and method() for each in self._askable.copy().values())
+
+    def ask(self, task: str, call: str, question: Any) -> None:
+        """Play one round with a question. It may go to another rank's."""
+        self.is_asking = True
+        try:
+            self._play_round(Message(Priority.QUESTION, call, question, task, members=_ALL_RANKS))
+        finally:
+            self.is_asking = False
+
+    def answer_while_away(self, rounds: int) -> None:
+        """Play the round after the first `rounds`, which has a question, unless the script does."""
+        if self.lock.acquire(blocking=False):
+            try:
+                if self.channel.rounds == rounds:
+                    self.is_away = True
+                    self._play_round(Message(Priority.AWAY, "code of the script's own"))
+            finally:
+                self.is_away = False
+                self.lock.release()
+
+    def request_last(self, task: str, call: str) -> None:
+        """As `request`, for a task of all ranks that waits until none is in a backward."""
+        message = Message(Priority.BACKWARD_TASK, call, None, task, _LAST, _ALL_RANKS)
+        while task not in self._play_round(message).launched:
+            pass
 
     def request(
         self,
@@ -232,6 +283,12 @@ class Order:
     def _play_round(
         self, message: Message, timeout: float | None = None, number: float = 0.0
     ) -> _Round:
+        with self.lock:
+            return self._exchange_and_launch(message, timeout, number)
+
+    def _exchange_and_launch(
+        self, message: Message, timeout: float | None, number: float
+    ) -> _Round:
         if self._replay is not None:
             self._advance_replay()
             message = message._replace(report=self._replay.report or None)
@@ -302,7 +359,7 @@ class Order:
         assert self._replay is not None
         if self.channel.failure is not None:
             raise RankLostError(self.channel.failure)
-        with torch.inference_mode(False):
+        with self.lock, torch.inference_mode(False):
             for entry, is_asked in self._replay.advance(task, bits):
                 entry.local.launch(is_asked, entry.local.everyone)
 

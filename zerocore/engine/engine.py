@@ -27,6 +27,7 @@ from zerocore.torch_internals import tree_map_only
 from zerocore.train_state import TrainState
 from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
+from zerocore.zero.params import lookup_trained
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
 
@@ -89,7 +90,7 @@ class Engine(DeepSpeedApi):
 
         def announce(gradient: torch.Tensor) -> None:
             backward_pass.loss_scales[id(scaler)] = scale
-            backward_pass.join(reducer)
+            reducer.join_backward()
 
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         if scaled.requires_grad:
@@ -129,6 +130,7 @@ class Engine(DeepSpeedApi):
             with self._phase("optimizer"):
                 self._update(lr_kwargs or {})
             self._reporter.after_update()
+        self._sharded.reducer.visible.is_open = False
         self.train_state.accumulation.micro_steps += 1
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
@@ -143,7 +145,7 @@ class Engine(DeepSpeedApi):
         """Drop the gradients, except in the middle of a window, which is the engine's to finish."""
         if self._sharded.reducer.zero_grad():
             for info in self._sharded.infos:
-                if not info.is_trained:
+                if not lookup_trained(info.parameter):
                     info.parameter.grad = None
 
     @contextmanager

@@ -12,7 +12,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown, show_size, show_table
 from zerocore.recompute.replay import host_storages
-from zerocore.torch_internals import as_plain_tensors
+from zerocore.torch_internals import as_plain_tensors, get_grad
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.store import Category, Tier
 
@@ -89,8 +89,7 @@ def _holdings(model: ShardedModel) -> Iterator[tuple[Category, Tier, torch.Tenso
     yield from (("weights", Tier.DEVICE, each) for each in (*unbucketed, *model.module.buffers()))
 
     for bucket in model.trained_buckets:
-        # At stage 0 `.grad` may be a view of the gradient shard.
-        waiting = () if model.reducer.visible else (i.parameter.grad for i in bucket.plan.infos)
+        waiting = (get_grad(info.parameter) for info in bucket.plan.infos)
         for gradient in (*waiting, bucket.local_grads.sum):
             if gradient is not None:
                 yield "gradients", Tier.DEVICE, gradient

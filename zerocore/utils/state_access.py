@@ -58,6 +58,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if lookup_trained(param) is None:
         return param.grad
     fragment = _fragment(param, "safe_get_full_grad")
+    _model(fragment).reducer.visible.apply_edits(keep_assigned=True)
     _barrier(fragment, "safe_get_full_grad")
     gradient = _gradient(fragment, "safe_get_full_grad").to(fragment.bucket.plan.master_dtype)
     return fragment.all_gather(gradient) if fragment.is_used else None
@@ -183,12 +184,14 @@ def _gradient(fragment: Fragment, call: str) -> Tensor:
             "last backward, outside no_sync(). Test engine.is_gradient_accumulation_boundary() "
             "first."
         )
+    reducer.visible.apply_edits(keep_assigned=True)
     reducer.drain()
     return fragment.grad
 
 
 def _write_gradient(fragment: Fragment, own: Tensor, call: str) -> None:
     gradient = _gradient(fragment, call)
+    _model(fragment).reducer.visible.shards_change()
     fragment.bucket.grad_shard.mark_used(fragment.index)
     gradient.copy_(own)
 

@@ -4,6 +4,7 @@ One pass may cross several engines, and may be started by `engine.backward`, `lo
 `torch.autograd.grad`, so this state belongs to the process.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -22,6 +23,13 @@ class Participant(Protocol):
         """Called once those ranks have finished too."""
 
 
+class Editable(Protocol):
+    """Something that holds the script's edits to gradients."""
+
+    def apply_edits(self) -> None:
+        """Put them into effect, since more gradients are about to be added."""
+
+
 class BackwardPass:
     """Collects participants as autograd reaches them, and finishes them after the last node."""
 
@@ -29,6 +37,7 @@ class BackwardPass:
         #: The scale that each loss scaler, by id, has put on this pass's loss.
         self.loss_scales: dict[int, float] = {}
         self.divides_by_accumulation = True
+        self.before_next: weakref.WeakSet[Editable] = weakref.WeakSet()
         self._participants: dict[Participant, None] = {}
         self._watched_tasks: set[int] = set()
         self._is_managed = False
@@ -40,6 +49,8 @@ class BackwardPass:
 
     def join(self, participant: Participant) -> None:
         """Have `participant` finished once, when the outermost graph task ends."""
+        if self.before_next:
+            self._apply_edits()
         self._participants[participant] = None
         if not self._is_managed:
             self._watch_current_task()
@@ -47,6 +58,7 @@ class BackwardPass:
     @contextmanager
     def managed(self, divides_by_accumulation: bool) -> Iterator[None]:
         """A block that runs one pass, and whose end is the end of that pass."""
+        self._apply_edits()
         self._is_managed = True
         self.divides_by_accumulation = divides_by_accumulation
         try:
@@ -56,6 +68,11 @@ class BackwardPass:
             self._is_managed = False
             self.divides_by_accumulation = True
             self.loss_scales.clear()
+
+    def _apply_edits(self) -> None:
+        waiting, self.before_next = list(self.before_next), weakref.WeakSet()
+        for each in waiting:
+            each.apply_edits()
 
     def _watch_current_task(self) -> None:
         task = current_graph_task()

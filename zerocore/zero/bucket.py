@@ -264,11 +264,18 @@ class Bucket:
                 self.reduce_task, True, position, in_pass, buffer.packed, description
             )
 
+    def reduce_from(self, senders: Mapping[int, tuple[int, Any]]) -> None:
+        """Launch a reduce-scatter that no task asks for, from each sender's bits and payload."""
+        for bits, _ in senders.values():
+            self.grad_shard.add_used(bits)
+        payloads = {rank: payload for rank, (_, payload) in senders.items()}
+        self._launch_reduce(self.order.rank in senders, payloads)
+
     def _launch_reduce(self, is_asked: bool, senders: Mapping[int, Any]) -> None:
         assert self.model is not None
         with phase("communication"):
             handle = self.group.reduce_scatter(self.local_grads.buffer, is_asked, senders)
-        self.model.reducer.track(self, handle)
+        self.model.reducer.track(self, handle, has_sent=is_asked and self.group.size > 1)
 
     def used_fragments(self) -> Iterator[Fragment]:
         """The fragments that have a gradient."""

@@ -15,6 +15,7 @@ from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import compile_ahead
 from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
+from zerocore.torch_internals import set_grad
 from zerocore.zero.adoption import return_freed_memory
 from zerocore.zero.agreement import check_same_config
 from zerocore.zero.backward import backward_pass
@@ -92,13 +93,18 @@ class ShardedModel:
         ours, theirs = self.optimizer_factory, other.optimizer_factory
         return ours is not None and theirs is not None and ours.source is theirs.source
 
+    def keeps_gradient(self, parameter: torch.Tensor) -> bool:
+        """Whether a sharded parameter that is not trained has a use for its gradient."""
+        is_joining = self.changes.is_joining_optimizer(parameter)  # The next `rebuild` takes it.
+        return is_joining or self.reducer.ungrouped.keeps(parameter)
+
     def fragments(self) -> Iterator[Fragment]:
         """This rank's fragment of every trained parameter."""
         return (fragment for bucket in self.trained_buckets for fragment in bucket.fragments)
 
     def used_fragments(self) -> Iterator[Fragment]:
         """The fragments that have a gradient."""
-        return (fragment for bucket in self.trained_buckets for fragment in bucket.used_fragments())
+        return self.reducer.used_fragments()
 
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
@@ -163,19 +169,18 @@ class ShardedModel:
         """
         if self.is_summoned:
             raise UsageError(f"Leave GatheredParameters before this call, since {change}.")
+        self.reducer.visible.apply_edits()
         self.order.barrier("a rebuild", reason=change)
-        control, was_showing = Control("a rebuild", [self.order]), bool(self.reducer.visible)
+        control = Control("a rebuild", [self.order])
         with torch.inference_mode(False):
-            self._reduce_everything(control, share=1.0)
+            self._reduce_everything(control)
             with self.collectives.writing_shards(control.call):
                 for bucket in self.buckets:
                     bucket.adopt_edits()
             planned = plan_model(self, control, has_state, self.changes.left_alone())
             self._warn_of_untrained(planned)
             self._build(planned, control.call, is_rebuild=True, keep_grads=keep_grads)
-            self._reduce_everything(control, self.reducer.last_share)
-            if was_showing:
-                self.reducer.show()
+            self._reduce_everything(control)
         for callback in self.on_rebuild:
             callback()
 
@@ -210,7 +215,7 @@ class ShardedModel:
         shared_state = self.optimizer.shared_state() if self.optimizer else {}
 
         for info in () if keep_grads else (i for plan in planned.buckets for i in plan.infos):
-            info.parameter.grad = None
+            set_grad(info.parameter, None)
         self.buckets = fill_buckets(planned, collectives, before)
         self.infos, self.collectives = planned.infos, collectives
         self._attach_buckets(call)
@@ -233,11 +238,10 @@ class ShardedModel:
             bucket.prepare_training(reduce_dtype(*job), local_sum_dtype(*job))
         self.changes = ChangeDetector(self.module, lambda: self.param_groups, self.infos)
         if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
-            is_joining = self.changes.is_joining_optimizer
-            install_hooks(
-                self.module, self.infos, sharded, self.config, is_joining, self._stage3_hooks
-            )
+            install_hooks(self.module, self.infos, sharded, self.config, self._stage3_hooks)
         self.reducer.attach(self.trained_buckets)
+        if self.optimizer_factory is not None:
+            self.reducer.ungrouped.attach(self.infos, self.collectives)
         may_overlap = self.stage in (1, 2) and self.config.zero_optimization.overlap_comm
         self.param_all_gather = ParamAllGather(self.module, self.trained_buckets, may_overlap)
         self.register_shards(call)
@@ -261,8 +265,8 @@ class ShardedModel:
                 "Pass it to optimizer.add_param_group."
             )
 
-    def _reduce_everything(self, control: Control, share: float) -> None:
-        self.reducer.flush(share)
+    def _reduce_everything(self, control: Control) -> None:
+        self.reducer.flush()
         control.barrier()
         self.reducer.drain()
 
@@ -272,6 +276,7 @@ class ShardedModel:
         if self.optimizer is not None:
             self.optimizer.close()
         self.reducer.attach([])
+        self.reducer.ungrouped.attach([], None)
         self._stage3_hooks.close()
         for bucket in self.buckets:
             bucket.close()

@@ -67,9 +67,10 @@ def _move(
     move_tensor: Callable[[torch.Tensor], torch.Tensor],
     call: str,
 ) -> None:
+    model.reducer.visible.apply_edits()
     with model.collectives.writing_shards(call):
         model.reducer.drain()
-        model.reducer.visible.hide()
+        model.reducer.visible.shards_change()
         model.adopt_edits()
         for bucket in model.buckets:
             move_store(bucket.store)

@@ -7,7 +7,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.op_builder import ops_for
-from zerocore.torch_internals import as_plain_tensors
+from zerocore.torch_internals import as_plain_tensors, get_grad, set_grad
 from zerocore.zero.grads.shard import GradientShard
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
@@ -59,9 +59,22 @@ class LocalGradients:
 
     def summed(self) -> Iterator[tuple[ParamInfo, torch.Tensor]]:
         """Each parameter's part of the local sum."""
-        for index, (info, span) in enumerate(zip(self._plan.infos, self._plan.spans, strict=True)):
-            if self.sum is not None and self._summed >> index & 1:
-                yield info, self.sum[span.start : span.stop]
+        for index, info in enumerate(self._plan.infos):
+            if (part := self.summed_part(index)) is not None:
+                yield info, part
+
+    def summed_part(self, index: int) -> torch.Tensor | None:
+        """One parameter's, if it has one."""
+        span, is_summed = self._plan.spans[index], self._summed >> index & 1
+        return self.sum[span.start : span.stop] if self.sum is not None and is_summed else None
+
+    def drop_summed(self, index: int) -> None:
+        """Take one parameter out of the local sum."""
+        if (part := self.summed_part(index)) is not None:
+            part.zero_()
+            self._summed &= ~(1 << index)
+        if not self._summed:
+            self.sum = None
 
     def restore(self, index: int, gradient: torch.Tensor) -> None:
         """Take back a part that `summed` gave."""
@@ -82,9 +95,9 @@ class LocalGradients:
         with as_plain_tensors():
             for index in sorted(indices):
                 parameter = self._plan.infos[index].parameter
-                if parameter.grad is not None:
-                    gradients[index] = _as_real(parameter.grad.detach())
-                    parameter.grad = None
+                if (gradient := get_grad(parameter)) is not None:
+                    gradients[index] = _as_real(gradient.detach())
+                    set_grad(parameter, None)
         return gradients
 
     def _empty_sum(self, dtype: torch.dtype) -> torch.Tensor:

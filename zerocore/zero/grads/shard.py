@@ -60,6 +60,12 @@ class GradientShard:
         self._is_empty, self.lossless_dtype = False, self.declared.dtype
         self.used |= 1 << index
 
+    def mark_unused(self, index: int) -> None:
+        """Drop one parameter's gradient."""
+        if self.used >> index & 1:
+            self._store.fragments(GRAD)[index].zero_()
+            self.used &= ~(1 << index)
+
     def clear(self) -> None:
         """Forget the gradient. No download may be under way."""
         self.used_before |= self.used

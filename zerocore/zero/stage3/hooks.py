@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from zerocore.config import Config
 from zerocore.torch_internals import as_plain_tensors, between_graphs, keep_out_of_graphs
 from zerocore.zero.blocks import find_blocks
 from zerocore.zero.bucket import Bucket
-from zerocore.zero.grads.reducer import hookable
+from zerocore.zero.grads.hooks import hookable
 from zerocore.zero.params import ParamInfo, lookup
 from zerocore.zero.stage3.inner_calls import InnerCall
 from zerocore.zero.stage3.policy import prefetch_limits
@@ -40,7 +40,6 @@ def install_hooks(
     infos: Sequence[ParamInfo],
     buckets: Sequence[Bucket],
     config: Config,
-    is_joining_optimizer: Callable[[torch.Tensor], bool],
     undo: ExitStack,
 ) -> None:
     """Unshard `buckets` for the model's forward and backward, until `undo` is closed."""
@@ -62,7 +61,7 @@ def install_hooks(
             if is_sharded(info.parameter):  # A look at it would unshard it in the midst of tracing.
                 keep_out_of_graphs(type(info.parameter))
             if info.dtype.is_floating_point or info.dtype.is_complex:
-                _hook_parameter(info, bucket, is_joining_optimizer, undo)
+                _hook_parameter(info, undo)
 
     ours, own_buckets = {id(info.parameter) for info in infos}, set(buckets)
     blocks = set(find_blocks(model).values())
@@ -97,29 +96,29 @@ def install_hooks(
         _needs[block] = _needs[block]._replace(inner_calls=calls)
 
 
-def _hook_parameter(
-    info: ParamInfo,
-    bucket: Bucket,
-    is_joining_optimizer: Callable[[torch.Tensor], bool],
-    undo: ExitStack,
-) -> None:
-    def drop_gradient(parameter: torch.Tensor) -> None:
-        if not is_joining_optimizer(parameter):  # Else the next `rebuild` takes it.
-            parameter.grad = None
-
+def _hook_parameter(info: ParamInfo, undo: ExitStack) -> None:
+    """The hooks refer to no engine, since the garbage collector cannot follow them."""
     with hookable(info.parameter) as parameter:
-        undo.enter_context(parameter.register_hook(partial(_expect_gradient, bucket, info)))
+        undo.enter_context(parameter.register_hook(partial(_expect_gradient, weakref.ref(info))))
         if not info.is_trained:
-            undo.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
+            undo.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))
         undo.callback(id, _full_shape_accumulator(info))  # Which keeps it alive.
 
 
-def _expect_gradient(bucket: Bucket, info: ParamInfo, gradient: torch.Tensor) -> None:
+def _expect_gradient(reference: weakref.ref[ParamInfo], gradient: torch.Tensor) -> None:
     """Autograd can only store a gradient on a parameter that has its full shape."""
-    if bucket.is_unsharded:
-        scheduler.use(bucket)
+    if (info := reference()) is None or (fragment := lookup(info.parameter)) is None:
+        return
+    if fragment.bucket.is_unsharded:
+        scheduler.use(fragment.bucket)
     elif is_sharded(info.parameter):
-        scheduler.lend_shape(bucket, info.parameter)
+        scheduler.lend_shape(fragment.bucket, info.parameter)
+
+
+def _drop_gradient(parameter: torch.Tensor) -> None:
+    model = (fragment := lookup(parameter)) and fragment.bucket.model
+    if not (model and model.keeps_gradient(parameter)):
+        parameter.grad = None
 
 
 def _full_shape_accumulator(info: ParamInfo) -> Any:

@@ -1,0 +1,84 @@
+"""Intercepting `parameter.grad`.
+
+Note [The grad property]
+------------------------
+Autograd's own `.grad` is empty once a gradient has left for its reduce-scatter. To put something
+back after each backward would cost every script time for each parameter. So while an engine trains,
+`nn.Parameter.grad` is a property, which asks the parameter's owner. Autograd does not pass through
+it, and hooks, the compiler and other models' parameters get autograd's own.
+"""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from zerocore.torch_internals import get_grad, is_being_compiled, never_a_graph, set_grad
+from zerocore.zero.backward import backward_pass
+
+_ZERO_GRAD = {
+    inspect.unwrap(kind.zero_grad).__code__ for kind in (nn.Module, torch.optim.Optimizer)
+}
+
+
+class GradientOwner(Protocol):
+    """What answers for some parameters' `.grad`."""
+
+    def get(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """What the script sees."""
+
+    def set(self, parameter: nn.Parameter, value: torch.Tensor | None) -> None:
+        """Follow an assignment."""
+
+    def zero_grad(self, parameter: nn.Parameter) -> None:
+        """Drop the gradient, if `engine.zero_grad` would."""
+
+
+_owners: weakref.WeakValueDictionary[int, GradientOwner] = weakref.WeakValueDictionary()
+
+
+def claim(parameters: Iterable[nn.Parameter], owner: GradientOwner) -> None:
+    """Have `owner`, which keeps these parameters alive, answer for them and for no others."""
+    for key in [key for key, each in _owners.items() if each is owner]:
+        del _owners[key]
+    _owners.update(dict.fromkeys(map(id, parameters), owner))
+    if _owners:
+        nn.Parameter.grad = _GRAD  # type: ignore[assignment]
+    elif "grad" in vars(nn.Parameter):
+        del nn.Parameter.grad
+
+
+def is_claimed_by(parameter: nn.Parameter, owner: GradientOwner) -> bool:
+    """Whether no other owner has claimed it since."""
+    return _owners.get(id(parameter)) is owner
+
+
+def _owner_of(parameter: nn.Parameter) -> GradientOwner | None:
+    owner = _owners.get(id(parameter))
+    return None if owner is None or backward_pass.is_running or is_being_compiled() else owner
+
+
+@never_a_graph()
+def _get(parameter: nn.Parameter) -> torch.Tensor | None:
+    if (owner := _owner_of(parameter)) is None:
+        return get_grad(parameter)
+    # torch's `zero_grad` methods have no hook, and must not act in the middle of a window.
+    if sys._getframe(1).f_code in _ZERO_GRAD:
+        owner.zero_grad(parameter)
+        return None
+    return owner.get(parameter)
+
+
+@never_a_graph()
+def _set(parameter: nn.Parameter, value: torch.Tensor | None = None) -> None:
+    if (owner := _owner_of(parameter)) is None:
+        set_grad(parameter, value)
+    else:
+        owner.set(parameter, value)
+
+
+_GRAD = property(_get, _set, _set)

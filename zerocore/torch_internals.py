@@ -54,6 +54,8 @@ own_members = operator.attrgetter("_modules", "_parameters")
 #: What calling a module runs: its hooks and `forward`, or else the override that `compile` sets.
 call_with_hooks = operator.attrgetter("_call_impl")
 call_override = operator.attrgetter("_compiled_call_impl")
+#: What `Module.to` and its like run.
+module_conversion = torch.nn.Module._apply
 
 #: The backward that is running on this thread, or -1.
 current_graph_task = torch._C._current_graph_task_id

@@ -5,6 +5,7 @@ A script is a function of a `Player`. What it passes to `log` must be equal too.
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from tests.parity import Net, assert_same_weights, engine_for, plain_loss, seede
 class Player:
     def __init__(self, model, optimizer, gas):
         self.model, self.optimizer, self.gas = model, optimizer, gas
-        self.index, self.logs = 0, []
+        self.index, self.logs = 0, {}
         self.kept = {}  # For the script's own objects.
 
     @property
@@ -31,7 +32,8 @@ class Player:
         return dist.get_rank() == 0
 
     def log(self, value):
-        self.logs.append(torch.as_tensor(value).detach().clone().cpu().double())
+        label = f"{len(self.logs)}: {sys._getframe(1).f_code.co_name} in micro-batch {self.index}"
+        self.logs[label] = torch.as_tensor(value).detach().clone().cpu().double()
 
     def train(self, micro_batches, between=lambda: None):
         for _ in range(micro_batches):

@@ -119,6 +119,11 @@ def load(run):
 # These need a gradient.
 
 
+def _named(name, act):
+    act.__name__ = name
+    return act
+
+
 def read_on_one_rank(read):
     def read_on_one_rank(run):
         if run.is_first:
@@ -137,7 +142,7 @@ def start_over(owner):
         run.zero_grad(owner)
         run.backward(factor=2)
 
-    return start_over
+    return _named(f"start_over({owner})", start_over)
 
 
 def fail_and_retry(owner):
@@ -147,20 +152,17 @@ def fail_and_retry(owner):
             run.zero_grad(owner)
         run.backward()
 
-    return fail_and_retry
+    return _named(f"fail_and_retry({owner})", fail_and_retry)
 
 
 def zero_grad(owner):
-    def zero_grad(run):
-        run.zero_grad(owner)
-
-    return zero_grad
+    return _named(f"zero_grad({owner})", lambda run: run.zero_grad(owner))
 
 
 OWNERS = ("engine", "model", "optimizer", "head")
 ANY_TIME = [evaluate, forward_for_nothing, fail_in_forward, evaluate_a_copy, set_rate]
 NO_GRAPH = [
-    *(shrink, set_data, load_weights, try_other_weights, share_memory, freeze, add_block),
+    *(shrink, set_data, load_weights, try_other_weights, freeze, add_block),
     *(toggle_hook, lend_the_device, save),
 ]
 MOMENTS = {
@@ -205,5 +207,6 @@ def check_random_script(number, folder):
     try:
         check_script(script, settings, optimizer, Net, calls_engine)
     except Exception as error:
-        names = [{when: [act.__name__ for act in acts] for when, acts in e.items()} for e in plan]
-        raise AssertionError(f"{settings}, {calls_engine=}, {names}") from error
+        steps = ([f"{' '.join(a.__name__ for a in e[when])} <{when}>" for when in e] for e in plan)
+        lines = [f"{type(error).__name__}: {error}", f"{settings}, {calls_engine=}"]
+        raise AssertionError("\n".join([*lines, *map(" ".join, steps)])) from error

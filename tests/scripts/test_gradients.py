@@ -203,6 +203,7 @@ def test_a_rank_that_skips_its_batch_may_call_zero_grad(ranks, stage):
         if isinstance(run, Engine):
             run.engine.train_state.model.order.barrier("the test")  # Rank 0's gradient arrives.
             if not run.is_first:
+                run.zero_grad("model")
                 run.zero_grad("engine")
         run.step()
 
@@ -366,3 +367,30 @@ def test_complex_gradients_and_weights_sharded_within_nodes(ranks):
 
     settings = config_for(3, zero={"zero_hpz_partition_size": 2}, **GLOO)
     ranks(4).run(check_script, script, settings, make_model=Spectral)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_trained_tensor_that_is_no_parameter(ranks, stage):
+    def check():
+        factor = torch.ones(8, requires_grad=True)
+        settings = config_for(stage, gradient_clipping=0)
+        with engine_for(Net(), settings, lambda p: torch.optim.SGD([*p, factor], lr=1)) as engine:
+            for expected in (0.25, -0.5):
+                engine.backward(plain_loss(engine, 0, 0) + factor.sum() * (1 + dist.get_rank()))
+                assert factor.grad.tolist() == [1.5] * 8
+                factor.grad /= 2
+                engine.step()
+                assert factor.grad is None and factor.tolist() == [expected] * 8
+
+    ranks(2).run(check)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_edits_go_with_the_gradient_that_is_dropped(ranks, size):
+    def script(run):
+        run.backward()
+        clip_norm(run)
+        run.zero_grad("engine")
+        run.train(2)
+
+    ranks(size).run(check_script, script, config_for(2))

@@ -7,6 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,8 @@ from tests.parity import (
 from tests.ranks import logged
 from tests.streams.recorder import recording
 from zerocore import utils
+from zerocore.comm.responder import Responder
+from zerocore.zero.params import lookup
 
 BF16 = {"bf16": {"enabled": True}}
 STATE, WEIGHTS = {"offload_optimizer": {"device": "cpu"}}, {"offload_param": {"device": "cpu"}}
@@ -153,6 +156,30 @@ def read_on_another_stream(run):
     weight.sum()
 
 
+def answer_from_a_thread(run):
+    """Rank 1 plays the responder's rounds itself, since the recorder follows only this thread."""
+    model = run.engine.train_state.model
+    order, visible, fragment = model.order, model.reducer.visible, lookup(run.weight)
+    questions = [
+        lambda: visible.questions.reduce("reduce"),
+        lambda: visible.questions.reduce("average"),
+        lambda: visible.questions.gather(fragment).sum(),
+        lambda: visible.questions.norm(fragment, 2.0).sum(),
+    ]
+    with mock.patch.object(Responder, "_attend"):
+        run.backward()
+        for question in questions:
+            order.answer_while_away(order.channel.rounds) if dist.get_rank() else question()
+        visible.edit(fragment, "mul_", torch.Tensor.mul_, [torch.ones_like(run.weight)])
+        run.engine.module.stem.weight.grad.sum()
+        run.engine.step()
+        run.train()
+
+
+def adamw_without_stem(parameters):
+    return adamw(list(parameters)[2:])
+
+
 def adamw_on_vectors(parameters):
     """ZenFlow selects all of a vector, which leaves the host nothing to fetch."""
     return adamw([parameter for parameter in parameters if parameter.ndim == 1])
@@ -197,6 +224,7 @@ def _by_name():
     yield "hpz", Scenario(train, config_for(3, zero=both | {"zero_hpz_partition_size": 2}), 4)
     yield "two-hosts", Scenario(train, config_for(2, **BF16), 4, hosts=2)
     yield "another-stream", Scenario(read_on_another_stream, config_for(2))
+    yield "responder", Scenario(answer_from_a_thread, config_for(1, 2), 2, adamw_without_stem)
     yield "read", Scenario(read_across_many_shards, config_for(1), 4)
     on_host = {"activation_checkpointing": {"cpu_checkpointing": True}}
     yield "cpu-checkpointing", Scenario(train, config_for(3, **on_host))

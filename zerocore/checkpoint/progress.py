@@ -90,11 +90,7 @@ def restore_progress(run: TrainState, progress: Progress, keep_window: bool) -> 
         run.loader.load_state_dict(progress.loader)
     run.accumulation.resume(progress.micro_steps, progress.window_position if keep_window else 0)
     if keep_window:
-        reducer = run.model.reducer
-        reducer.has_run, reducer.reached_boundary = (
-            progress.has_gradients,
-            progress.reached_boundary,
-        )
+        run.model.reducer.resume(progress.has_gradients, progress.reached_boundary)
 
 
 def restore_random_state(state: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ from zerocore.comm.kept import KeptOutputs
 from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
 from zerocore.comm.responder import Responder
 from zerocore.comm.world import Ranks, name_ranks
-from zerocore.errors import RankLostError, RankMismatchError
+from zerocore.errors import RankLostError, RankMismatchError, UsageError
 from zerocore.phases import phase
 
 #: Launches a task. It is told whether this rank asked, and the payloads of the ranks that take an
@@ -95,13 +95,13 @@ class _Task(NamedTuple):
     members: int
     everyone: Mapping[int, None]
 
+    def run(self, is_asked: bool, payloads: Mapping[int, Any]) -> None:
+        if (launch := self.launch()) is not None:
+            launch(is_asked, payloads)
 
-class _Local(NamedTuple):
-    """A task with its object kept alive, since a replay must find it on every rank."""
-
-    launch: Launch
-    take_bits: Callable[[int], None] | None
-    everyone: Mapping[int, None]
+    def give(self, bits: int) -> None:
+        if self.take_bits is not None and (take := self.take_bits()) is not None:
+            take(bits)
 
 
 class _Round(NamedTuple):
@@ -133,6 +133,7 @@ class Order:
         self._first: Message | None = None  # That began the pass, if one is under way.
         self._recorded: list[Entry] | None = None  # Its tasks, unless it cannot be replayed.
         self._replay: Replay | None = None
+        self._in_replay: object = None
         self._forgets = False
 
     def next_serial(self) -> int:
@@ -150,11 +151,10 @@ class Order:
 
         `take_bits` gets the or of the requests' bits, at the latest when the pass ends.
         """
-        tasks = self._tasks
         if ranks not in self._everyone:
             self._everyone[ranks] = dict.fromkeys(ranks)
-        tasks[task] = _Task(
-            weakref.WeakMethod(launch, lambda _: tasks.pop(task, None)),
+        self._tasks[task] = _Task(
+            weakref.WeakMethod(launch, lambda _: self._unregister(task)),
             None if take_bits is None else weakref.WeakMethod(take_bits),
             _ALL_RANKS if len(ranks) == len(self.ranks) else sum(1 << rank for rank in ranks),
             self._everyone[ranks],
@@ -185,7 +185,7 @@ class Order:
         """Play the round after the first `rounds`, which has a question, unless the script does."""
         if self.lock.acquire(blocking=False):
             try:
-                if self.channel.rounds == rounds:
+                if self.channel.rounds == rounds and self._replay is None:
                     self.is_away = True
                     self._play_round(Message(Priority.AWAY, "code of the script's own"))
             finally:
@@ -269,6 +269,11 @@ class Order:
         """Keep `buffer` alive until the peers have finished launching the current task."""
         self._in_use.append(buffer)
 
+    def _unregister(self, task: str) -> None:
+        self._tasks.pop(task, None)
+        if self._recordings.has_task(task) or any(e.task == task for e in self._recorded or ()):
+            self.forget_recordings()
+
     def _exchange_objects(
         self, message: Message, timeout: float | None, number: float = 0.0
     ) -> _Round:
@@ -284,7 +289,11 @@ class Order:
         self, message: Message, timeout: float | None = None, number: float = 0.0
     ) -> _Round:
         with self.lock:
-            return self._exchange_and_launch(message, timeout, number)
+            # A replay must find its tasks on every rank, even if the script has dropped an engine.
+            engines = [each() for each in self._askable.copy().values()]
+            outcome = self._exchange_and_launch(message, timeout, number)
+            self._in_replay = engines if self._replay is not None else None
+        return outcome
 
     def _exchange_and_launch(
         self, message: Message, timeout: float | None, number: float
@@ -337,11 +346,14 @@ class Order:
             self._recorded = None  # A replay must not bring gradients with forward's priority.
 
     def _launch(self, chosen: Message, askers: list[tuple[Ranks, Message]]) -> None:
-        bits, local = 0, None
+        bits, local = 0, self._tasks.get(chosen.task)
         for _, message in askers:
             bits |= message.bits
-        if (task := self._tasks.get(chosen.task)) and (launch := task.launch()):
-            local = _Local(launch, task.take_bits() if task.take_bits else None, task.everyone)
+        if local is None and chosen.members >> self.rank & 1:
+            raise UsageError(
+                f"Rank {askers[0][0][0]} is in {chosen.call} of a model that rank {self.rank} has "
+                "dropped or destroyed. Keep it on all ranks for as long as any uses it."
+            )
         if chosen.payload is not None:
             self._recorded = None
         if self._recorded is not None:
@@ -349,11 +361,10 @@ class Order:
             self._recorded.append(Entry(chosen.task, size, bits, local))
         if local is not None:
             payloads = by_rank([(ranks, message.payload) for ranks, message in askers])
-            if local.take_bits is not None:
-                local.take_bits(bits)
+            local.give(bits)
             # Its buffers outlive whatever mode the script is in while it serves.
             with torch.inference_mode(False):
-                local.launch(self.rank in payloads, payloads)
+                local.run(self.rank in payloads, payloads)
 
     def _advance_replay(self, task: str | None = None, bits: int = 0) -> None:
         assert self._replay is not None
@@ -361,7 +372,7 @@ class Order:
             raise RankLostError(self.channel.failure)
         with self.lock, torch.inference_mode(False):
             for entry, is_asked in self._replay.advance(task, bits):
-                entry.local.launch(is_asked, entry.local.everyone)
+                entry.local.run(is_asked, entry.local.everyone)
 
     def _end_replay(
         self, replay: Replay, messages: list[tuple[Ranks, Message]], priority: int
@@ -370,8 +381,8 @@ class Order:
         self._replay = None
         outcome = replay.outcome((len(ranks), each.report or {}) for ranks, each in messages)
         for entry, bits in zip(replay.entries, outcome, strict=True):
-            if bits > 0 and entry.local is not None and entry.local.take_bits is not None:
-                entry.local.take_bits(bits)
+            if bits > 0 and entry.local is not None:
+                entry.local.give(bits)
         needs_more = priority == self._first.priority
         self._recordings.judge(replay.start, did_fit=not needs_more and NOT_ASKED not in outcome)
 

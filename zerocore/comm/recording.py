@@ -67,6 +67,11 @@ class Recordings:
         history = self._histories.get(start)
         return history.entries if history and history.repeats >= history.needed else None
 
+    def has_task(self, task: str) -> bool:
+        """Whether some sequence has it."""
+        histories = self._histories.copy().values()  # The garbage collector may be asking.
+        return any(entry.task == task for each in histories for entry in each.entries)
+
     def judge(self, start: Hashable, did_fit: bool) -> None:
         """Note how a replay went."""
         if start not in self._histories:

@@ -130,7 +130,7 @@ class Engine(DeepSpeedApi):
             with self._phase("optimizer"):
                 self._update(lr_kwargs or {})
             self._reporter.after_update()
-        self._sharded.reducer.visible.is_open = False
+        self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from zerocore.phases import phase
 from zerocore.torch_internals import set_grad
 from zerocore.zero.adoption import return_freed_memory
 from zerocore.zero.agreement import check_same_config
+from zerocore.zero.anchor import anchored
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
@@ -66,7 +67,7 @@ class ShardedModel:
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
-        self._stage3_hooks = ExitStack()
+        self._attachments = ExitStack()
 
         control = world_control("initialize")
         check_same_config(control, config)
@@ -232,13 +233,14 @@ class ShardedModel:
     def _attach_buckets(self, call: str) -> None:
         for bucket in self.buckets:
             bucket.model = self
+        self._attachments.enter_context(anchored(self, self.module))
         self.trained_buckets = [bucket for bucket in self.buckets if bucket.plan.is_trained]
         for bucket in self.trained_buckets:
             job = bucket.plan, self.mesh, self.config
             bucket.prepare_training(reduce_dtype(*job), local_sum_dtype(*job))
         self.changes = ChangeDetector(self.module, lambda: self.param_groups, self.infos)
         if sharded := [bucket for bucket in self.buckets if bucket.plan.sharding.reshards]:
-            install_hooks(self.module, self.infos, sharded, self.config, self._stage3_hooks)
+            install_hooks(self.module, self.infos, sharded, self.config, self._attachments)
         self.reducer.attach(self.trained_buckets)
         if self.optimizer_factory is not None:
             self.reducer.ungrouped.attach(self.infos, self.collectives)
@@ -277,7 +279,7 @@ class ShardedModel:
             self.optimizer.close()
         self.reducer.attach([])
         self.reducer.ungrouped.attach([], None)
-        self._stage3_hooks.close()
+        self._attachments.close()
         for bucket in self.buckets:
             bucket.close()
         self.buckets, self.trained_buckets = [], []

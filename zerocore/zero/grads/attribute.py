@@ -17,9 +17,18 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from zerocore.torch_internals import get_grad, is_being_compiled, never_a_graph, set_grad
+from zerocore.torch_internals import (
+    get_grad,
+    is_being_compiled,
+    module_conversion,
+    never_a_graph,
+    set_grad,
+)
 from zerocore.zero.backward import backward_pass
 
+# Two kinds of caller are not the script looking, and have no hook. `zero_grad` must not act in the
+# middle of a window, and `Module.to` must not need the peers.
+_CONVERT = module_conversion.__code__
 _ZERO_GRAD = {
     inspect.unwrap(kind.zero_grad).__code__ for kind in (nn.Module, torch.optim.Optimizer)
 }
@@ -64,10 +73,9 @@ def _owner_of(parameter: nn.Parameter) -> GradientOwner | None:
 
 @never_a_graph()
 def _get(parameter: nn.Parameter) -> torch.Tensor | None:
-    if (owner := _owner_of(parameter)) is None:
+    if (owner := _owner_of(parameter)) is None or (caller := sys._getframe(1).f_code) is _CONVERT:
         return get_grad(parameter)
-    # torch's `zero_grad` methods have no hook, and must not act in the middle of a window.
-    if sys._getframe(1).f_code in _ZERO_GRAD:
+    if caller in _ZERO_GRAD:
         owner.zero_grad(parameter)
         return None
     return owner.get(parameter)

@@ -36,7 +36,7 @@ class _Question(NamedTuple):
     progress: int  # How many edits the asker has made; for a reduction, how many backward passes.
     kind: Literal["gather", "norms", "reduce", "average"]
     group: int = 0  # The hash of the ranks that share the parameters.
-    argument: float = 0  # A bucket's number among theirs, or a norm's order.
+    argument: float = 0  # A bucket's number among theirs, a norm's order, or the asker's drops.
 
 
 class Questions:
@@ -54,7 +54,7 @@ class Questions:
         self._gathered: tuple[int, Bucket, torch.Tensor] | None = None
         accelerator = get_accelerator()
         self._stream, self._written = accelerator.Stream(), accelerator.Event()
-        self._order.register_question(self._task, self._answer, reducer.has_gradients)
+        self._order.register_question(self._task, self._answer, self._may_be_asked)
 
     def attach(self, buckets: list[Bucket]) -> None:
         """Answer for these buckets from now on."""
@@ -102,7 +102,10 @@ class Questions:
 
         Returns False, with nothing done, if some rank has gone on without looking.
         """
-        return self._ask(_Question(self._reducer.passes, kind))
+        return self._ask(_Question(self._reducer.passes, kind, 0, self._drops(kind)))
+
+    def _may_be_asked(self) -> bool:
+        return self._reducer.has_gradients() or self._reducer.ungrouped.may_be_averaged()
 
     def _ask(self, question: _Question) -> Any:
         deadline = time.monotonic() + get_timeout().total_seconds()
@@ -141,11 +144,14 @@ class Questions:
             buckets = self._groups.get(question.group)
             has_all = not buckets or len(self._edits_of(buckets).edits) >= question.progress
             return _Standing.LEVEL if has_all or not is_away else _Standing.BEHIND
-        if reducer.passes - reducer.is_in_pass < question.progress and is_away:
+        theirs = question.progress, question.argument
+        ours = reducer.passes, -1 if reducer.is_in_pass else self._drops(question.kind)
+        if ours < theirs and is_away:
             return _Standing.BEHIND
-        has_gone_on = reducer.passes > question.progress or reducer.is_in_pass
-        owner = reducer.visible if question.kind == "reduce" else reducer.ungrouped
-        return _Standing.AHEAD if has_gone_on or owner.was_set else _Standing.LEVEL
+        return _Standing.AHEAD if ours > theirs or reducer.is_in_pass else _Standing.LEVEL
+
+    def _drops(self, kind: str) -> int:
+        return (self._reducer.visible if kind == "reduce" else self._reducer.ungrouped).drops
 
     def _work_out(self, question: _Question, is_level: bool) -> Any:
         reducer = self._reducer

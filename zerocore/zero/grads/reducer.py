@@ -94,7 +94,7 @@ class Reducer:
 
     def has_gradients(self) -> bool:
         """Whether there are any that no update has used."""
-        return self.has_run or self.is_in_pass or self.has_sent or self.ungrouped.is_unaveraged
+        return self.has_run or self.is_in_pass or self.has_sent
 
     def share_of_this_pass(self) -> float:
         """The one divisor: it turns this backward's gradient into its share of the step's."""
@@ -112,6 +112,7 @@ class Reducer:
         if not self.is_in_pass:
             with self.order.lock:
                 self.is_in_pass, self.passes = True, self.passes + 1
+                self.visible.drops = self.ungrouped.drops = 0
                 self.visible.shards_change()
 
     def finish_backward(self) -> list[Order]:
@@ -129,7 +130,7 @@ class Reducer:
         parts = (part for _, handle in self._in_flight.copy() for part in handle.output)
         if any(isinstance(part, Unpacked) for part in parts):
             self._advance(0, MOST_DOWNLOADS)
-        self.visible.is_open = True
+        self.visible.open()
 
     def end_failed_pass(self) -> None:
         """Keep what a backward had computed when it raised, as PyTorch does, in the local sums."""
@@ -141,6 +142,12 @@ class Reducer:
             self.is_in_pass = False
             # So that `zero_grad` drops it, wherever the window stands.
             self.has_run = self.reached_boundary = self.is_unreduced = self.visible.is_open = True
+
+    def resume(self, has_run: bool, reached_boundary: bool) -> None:
+        """Go on with a window whose gradients have been loaded."""
+        self.has_run, self.reached_boundary = has_run, reached_boundary
+        self.has_sent = any(each.bucket.group.size > 1 for each in self.used_fragments())
+        self.is_unreduced = self.has_local_sums
 
     # Reduce-scatters
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from zerocore.comm.collectives import Collectives
 from zerocore.errors import RankMismatchError
-from zerocore.torch_internals import get_grad, set_grad
+from zerocore.torch_internals import as_plain_tensors, get_grad, set_grad
 from zerocore.zero.grads.attribute import claim, is_claimed_by
 from zerocore.zero.grads.hooks import hookable, weakly
 from zerocore.zero.grads.stand_in import Gradient, ShardedGradient
@@ -39,7 +39,7 @@ class UngroupedGradients:
     """Answers for their `.grad`, and lets another optimizer step them at stage 3."""
 
     def __init__(self, reducer: "Reducer", most_sharded: int) -> None:
-        self.was_set = False  # Whether the script has assigned a gradient since the last backward.
+        self.drops = 0  # How often the script has dropped a gradient since the last backward.
         self._reducer, self._most_sharded = reducer, most_sharded
         self._infos: dict[int, ParamInfo] = {}
         self._units: dict[ParamInfo, float] = {}  # What turns `.grad` into this rank's summand.
@@ -76,6 +76,12 @@ class UngroupedGradients:
         """Whether there has been a backward since the last average."""
         return bool(self._infos) and self._averaged_after != self._reducer.passes
 
+    def may_be_averaged(self) -> bool:
+        """Whether a peer that looks would ask for that."""
+        with as_plain_tensors():
+            infos = self._infos.values()
+            return self.is_unaveraged and any(info.parameter.requires_grad for info in infos)
+
     def keeps(self, parameter: torch.Tensor) -> bool:
         """Whether stage 3 has room for a gradient that has arrived. If not, it counts as lost."""
         if (info := self._infos.get(id(parameter))) is None:
@@ -106,14 +112,13 @@ class UngroupedGradients:
         if value is not None:
             self.get(parameter)  # So that the others are averaged first, and this one never twice.
         with self._reducer.order.lock:
-            self.was_set |= get_grad(parameter) is not None
+            self.drops += value is None
             self._lost.discard(info)
             self._put(info, value)
 
     def zero_grad(self, parameter: nn.Parameter) -> None:
         """Gradients that the script has looked at are its own to drop, even in mid-window."""
-        is_there = get_grad(parameter) is not None or self._infos[id(parameter)] in self._lost
-        if is_there and (not self.is_unaveraged or self._reducer.may_zero_grad()):
+        if not self.is_unaveraged or self._reducer.may_zero_grad():
             self.set(parameter, None)
 
     def tensors(self) -> Iterator[torch.Tensor]:
@@ -172,7 +177,6 @@ class UngroupedGradients:
                     info, self._reducer.share_of_this_pass() / self._reducer.loss_scale.scale
                 )
                 self._averaged_after = self._asked_after = -1
-                self.was_set = False
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         listed = (each for group in optimizer.param_groups for each in group["params"])

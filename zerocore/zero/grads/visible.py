@@ -41,15 +41,17 @@ class VisibleGradients:
 
     def __init__(self, reducer: "Reducer") -> None:
         self.is_open = False  # From backward until `step`.
-        self.was_set = False  # Whether the script has assigned a gradient since the last backward.
+        self.drops = 0  # How often the script has dropped gradients since the last backward.
         self.questions = Questions(reducer)
         self._reducer, self._order = reducer, reducer.order
         self._fragments: dict[int, Fragment] = {}
         self._stand_ins: dict[Fragment, ShardedGradient] = {}
         self._loans: dict[Fragment, _Loan] = {}
         self._assigned: dict[Fragment, torch.Tensor] = {}  # This rank's own, where there was none.
+        self._on_tensors: list[nn.Parameter] = []  # See `open`.
         self._dropped: set[Fragment] = set()
         self._drops_all = False
+        self._tensor_fragments: list[Fragment] = []  # Of those that are not nn.Parameters.
         self._sees_own = False  # Whether the peers had gone on when this rank looked.
         self._task = f"gradient edits {self._order.next_serial()}"
         self._order.register(self._task, self._order.ranks, self._agree_and_apply)
@@ -58,6 +60,9 @@ class VisibleGradients:
         """Answer for these buckets' parameters from now on, and for no others."""
         self._end_all()
         self._fragments = {id(f.info.parameter): f for each in buckets for f in each.fragments}
+        self._tensor_fragments = [
+            f for f in self._fragments.values() if not isinstance(f.info.parameter, nn.Parameter)
+        ]
         self.questions.attach(buckets)
         claim((fragment.info.parameter for fragment in self._fragments.values()), self)
 
@@ -119,10 +124,28 @@ class VisibleGradients:
     def drop_all(self) -> None:
         """The script's `zero_grad`. What has left this rank is dropped once the peers agree."""
         self._end_all()
-        self._drops_all, self.is_open, self.was_set = self._reducer.has_sent, False, True
+        if (private := (self._order.rank,)) in self.questions.edits:  # No peer reads these.
+            self.questions.edits[private] = PendingEdits()
+        self.drops += 1
+        self._drops_all, self.is_open = self._reducer.has_sent, False
         backward_pass.before_next.add(self)
 
     # What the engine does
+
+    def open(self) -> None:
+        """A backward has ended. A trained tensor that is no nn.Parameter gets its `.grad` now."""
+        self.is_open = True
+        for fragment in () if self._reducer.is_unreduced else self._tensor_fragments:
+            if (shown := self.get(tensor := fragment.info.parameter)) is not None:
+                tensor.grad_dtype = None  # type: ignore[attr-defined]
+                tensor.grad = shown
+                self._on_tensors.append(tensor)
+                backward_pass.before_next.add(self)
+
+    def close(self) -> None:
+        """The micro-batch has ended."""
+        self._take_from_tensors()
+        self.is_open = False
 
     def complete(self) -> None:
         """Have the shards hold all gradients so far, unless the peers have gone on."""
@@ -134,6 +157,7 @@ class VisibleGradients:
 
     def apply_edits(self, keep_assigned: bool = False) -> None:
         """Put what the script did into the shards. If it did anything, the peers take part."""
+        self._take_from_tensors()
         self._list_edits_to_loans()
         if self._drops_all or any(each.edits for each in self.questions.edits.values()):
             if self._drops_all or any(len(ranks) > 1 for ranks in self._edited()):
@@ -146,7 +170,7 @@ class VisibleGradients:
 
     def shards_change(self) -> None:
         """Something other than the script's edits is about to write to the shards."""
-        self._loans, self._dropped, self._sees_own, self.was_set = {}, set(), False, False
+        self._loans, self._dropped, self._sees_own = {}, set(), False
         self.questions.forget_answers()
         for stand_in in self._stand_ins.values():
             stand_in.gradient.version += 1
@@ -157,12 +181,18 @@ class VisibleGradients:
         self.questions.forget_edits()
         self._drops_all = self.is_open = False
 
+    def _take_from_tensors(self) -> None:
+        while self._on_tensors:
+            tensor = self._on_tensors.pop()
+            value, tensor.grad = tensor.grad, None
+            self.set(tensor, value)
+
     def _drop(self, fragment: Fragment, all_of_it: bool) -> None:
         self._assigned.pop(fragment, None)
         if not all_of_it or fragment in self._dropped:
             return
         with self._order.lock:
-            self.was_set = True
+            self.drops += 1
             self._reducer.discard_own(fragment)
             self._end(fragment)
             self._dropped.add(fragment)
@@ -170,7 +200,7 @@ class VisibleGradients:
                 assigned = self._assigned
                 self._reducer.drop_all()
                 self._assigned = assigned
-            elif self._reducer.has_sent or fragment.is_used:
+            elif self._reducer.has_sent if fragment.bucket.group.size > 1 else fragment.is_used:
                 self._edits_of(fragment).add(fragment, "None")
                 backward_pass.before_next.add(self)
 
@@ -253,6 +283,7 @@ class VisibleGradients:
         unedited = self._whole_on_this_rank(fragment)
         return unedited is None or not torch.equal(unedited, tensor)
 
+    @torch.inference_mode(False)
     def _stand_in(self, fragment: Fragment) -> ShardedGradient:
         if fragment not in self._stand_ins:
             info, dtype = fragment.info, fragment.bucket.plan.master_dtype
@@ -275,6 +306,8 @@ class VisibleGradients:
     def _end_all(self) -> None:
         for fragment in list(self._stand_ins):
             self._end(fragment)
+        while self._on_tensors:
+            self._on_tensors.pop().grad = None
         self._assigned = {}
         self.shards_change()
 

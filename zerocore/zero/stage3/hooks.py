@@ -4,8 +4,9 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,15 +25,17 @@ from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
 
 
-class _Needs(NamedTuple):
+@dataclass
+class _Needs:
+    module: nn.Module
     unit: object  # Set if the module is the root of a unit.
     buckets: list[Bucket]
     order: Order | None  # Set if peers may need this rank for their all-gathers.
     inner_calls: Sequence[InnerCall] = ()  # Of a block's submodules.
 
 
-# The hooks are plain functions that look here, so a copy of the model is an ordinary model.
-_needs: weakref.WeakKeyDictionary[nn.Module, _Needs] = weakref.WeakKeyDictionary()
+# The hooks are plain functions that look here, by id, so a copy of the model is an ordinary model.
+_needs: weakref.WeakValueDictionary[int, _Needs] = weakref.WeakValueDictionary()
 
 
 def install_hooks(
@@ -82,8 +85,8 @@ def install_hooks(
         needed = list(dict.fromkeys([*by_unit.get(name, []), *held]))
         if not (needed or module is model or any(id(each) in ours for each in module.parameters())):
             continue
-        _needs[module] = _Needs(units.get(name), needed, order)
-        undo.callback(_needs.pop, module, None)
+        _needs[id(module)] = needs = _Needs(module, units.get(name), needed, order)
+        undo.callback(_forget, needs)
         if module in in_blocks and module not in blocks:  # See Note [Inside a block].
             inner_calls[module] = call = InnerCall(module, needed, _enter)
             call.install()
@@ -91,9 +94,12 @@ def install_hooks(
         else:
             undo.enter_context(module.register_forward_pre_hook(_enter, prepend=True))
             undo.enter_context(module.register_forward_hook(_leave, always_call=True))
-    for block in blocks.intersection(_needs):
-        calls = [inner_calls[module] for module in block.modules() if module in inner_calls]
-        _needs[block] = _needs[block]._replace(inner_calls=calls)
+    for needs in filter(None, map(_needs.get, map(id, blocks))):
+        needs.inner_calls = [inner_calls[m] for m in needs.module.modules() if m in inner_calls]
+
+
+def _forget(needs: _Needs) -> None:
+    _needs.pop(id(needs.module), None)
 
 
 def _hook_parameter(info: ParamInfo, undo: ExitStack) -> None:
@@ -136,7 +142,7 @@ def _full_shape_accumulator(info: ParamInfo) -> Any:
 
 @between_graphs
 def _enter(module: nn.Module, args: Any) -> None:
-    if needs := _needs.get(module):
+    if needs := _needs.get(id(module)):
         if needs.order is not None:
             scheduler.expect(needs.order)
         for call in needs.inner_calls:

@@ -45,15 +45,17 @@ class KeptOutputs:
         labels = sorted(kept.label for kept in self.shared if kept.epoch == self.epoch)
         return hash(tuple(labels)) if labels else 0
 
-    def lend(self, shard: torch.Tensor) -> torch.Tensor:
-        """An alias for the script, with a storage object that lives as long as any view of it."""
-        start = int(shard.storage_offset()) * shard.itemsize
-        storage = shard.untyped_storage()[start : start + shard.nbytes]
+    @property
+    def has_loans(self) -> bool:
+        """Whether the script holds some part of a shard."""
+        return bool(self._loans)
+
+    def note_loan(self, storage: torch.UntypedStorage) -> None:
+        """The script gets a part of a shard, for as long as this storage object lives."""
         self._loans.add(storage)
         self.has_lent = True
-        return shard.new_empty(0).set_(storage)
 
     def take_loans(self) -> bool:
         """`has_lent`, for a message."""
-        has_lent, self.has_lent = self.has_lent, bool(self._loans)
+        has_lent, self.has_lent = self.has_lent, self.has_loans
         return has_lent

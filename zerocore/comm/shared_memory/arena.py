@@ -2,6 +2,13 @@
 
 Each rank has one sparse, anonymous memory file, which peers open through /proc. It has no name
 to leave behind after a kill, and does not count against /dev/shm.
+
+Note [Forks]
+------------
+A forked child expects a copy of its parent's memory as it was, and would instead share the file.
+So before a fork the buffers in use are copied to a second file, which the child maps in its place,
+copy-on-write. Further forks reuse that snapshot if it is still equal, so a loader's workers share
+one copy, as they would without the arena once the parent has updated its weights.
 """
 
 import bisect
@@ -14,6 +21,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 import torch
 
@@ -22,6 +30,14 @@ from zerocore.errors import ZerocoreError
 _ALIGNMENT = 256
 _MAP_FIXED = 0x10  # Linux's, which the mmap module lacks.
 _MFD_CLOEXEC = 0x1
+_COMPARED_AT_ONCE = 2**16  # Words, so that the result stays in cache.
+
+
+class ArenaFile(NamedTuple):
+    """Some rank's arena, as this process has opened it."""
+
+    descriptor: int
+    memory: mmap.mmap
 
 
 class Arena:
@@ -29,14 +45,14 @@ class Arena:
 
     def __init__(self) -> None:
         size = 2 * psutil.virtual_memory().total // mmap.PAGESIZE * mmap.PAGESIZE
-        # conda's Python has no os.memfd_create.
-        self.descriptor = ctypes.CDLL(None).memfd_create(b"zerocore", _MFD_CLOEXEC)
-        os.ftruncate(self.descriptor, size)  # Raises OSError if that has failed.
-        self.memory = mmap.mmap(self.descriptor, size)
+        self.descriptor, self.memory = _new_file(size)
         self._base = view(self.memory, 0, 1, torch.uint8).data_ptr()
         self._gaps = [(0, size)]
         # Tensors die on any thread and at any moment, even inside `empty`.
         self._returned: deque[tuple[int, int]] = deque()
+        self._snapshot: ArenaFile | None = None
+        self._is_shared = True
+        os.register_at_fork(before=self._take_snapshot, after_in_child=self._map_snapshot)
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialized tensor, whose memory comes back when its last view has gone."""
@@ -66,10 +82,42 @@ class Arena:
     def trim(self) -> None:
         """Give the pages that no tensor uses back to the system."""
         self._collect()
+        self.drop_snapshot()
         for start, stop in self._gaps:
             first_page = _round_up(start, mmap.PAGESIZE)
             if (length := (stop - first_page) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
                 self.memory.madvise(mmap.MADV_REMOVE, first_page, length)
+
+    def drop_snapshot(self) -> None:
+        """Leave the last fork's copy to the children, since the buffers are about to change."""
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is not None:
+            os.close(snapshot.descriptor)
+
+    def _take_snapshot(self) -> None:
+        """See Note [Forks]."""
+        if not self._is_shared:
+            return
+        stops, starts = zip(*sorted([*self._gaps, *self._returned.copy()]), strict=True)
+        used = [slice(a // 8, b // 8) for a, b in zip((0, *starts), stops, strict=False) if a < b]
+        words = np.frombuffer(self.memory, np.int64)
+        if self._snapshot is not None:
+            copy = np.frombuffer(self._snapshot.memory, np.int64)
+            if all(_are_equal(words[each], copy[each]) for each in used):
+                return
+            self.drop_snapshot()
+        if used:
+            self._snapshot = _new_file(_round_up(stops[-1], mmap.PAGESIZE))
+            copy = np.frombuffer(self._snapshot.memory, np.int64)
+            for each in used:
+                copy[each] = words[each]
+
+    def _map_snapshot(self) -> None:
+        if self._snapshot is not None:
+            _map_privately(self._base, len(self._snapshot.memory), self._snapshot.descriptor, 0)
+        self.drop_snapshot()
+        self._is_shared = False
+        own_arena.cache_clear()
 
     def _collect(self) -> None:
         while self._returned:
@@ -89,13 +137,6 @@ def own_arena() -> Arena:
     return Arena()
 
 
-class ArenaFile(NamedTuple):
-    """Some rank's arena, as this process has opened it."""
-
-    descriptor: int
-    memory: mmap.mmap
-
-
 def map_end_to_end(
     parts: Sequence[tuple[ArenaFile, int]], numel: int, dtype: torch.dtype
 ) -> torch.Tensor | None:
@@ -107,12 +148,27 @@ def map_end_to_end(
     if size % mmap.PAGESIZE or any(offset % mmap.PAGESIZE for _, offset in parts):
         return None
     whole = torch.frombuffer(mmap.mmap(-1, size * len(parts), mmap.MAP_PRIVATE), dtype=dtype)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
     for index, (arena, offset) in enumerate(parts):
-        address = whole.data_ptr() + index * size
-        if _system_mmap()(address, size, access, flags, arena.descriptor, offset) != address:
+        if not _map_privately(whole.data_ptr() + index * size, size, arena.descriptor, offset):
             return None  # Such as a limit on the number of mappings.
     return whole
+
+
+def _new_file(size: int) -> ArenaFile:
+    # conda's Python has no os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(b"zerocore", _MFD_CLOEXEC)
+    os.ftruncate(descriptor, size)  # Raises OSError if that has failed.
+    return ArenaFile(descriptor, mmap.mmap(descriptor, size))
+
+
+def _map_privately(address: int, size: int, descriptor: int, offset: int) -> bool:
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    return _system_mmap()(address, size, access, flags, descriptor, offset) == address
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    pieces = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, len(first), _COMPARED_AT_ONCE))
+    return all(np.array_equal(first[piece], second[piece]) for piece in pieces)
 
 
 @functools.cache

@@ -1,9 +1,12 @@
 """The collectives of CPU ranks that read each other's buffers in place.
 
 A buffer must not change while a peer may read it. Gradients are read in the round that announces
-them, and shards change only inside `writing_shards`, or during an update.
+them, and shards change only inside `writing_shards`, during an update, or as Note [Writes between
+passes] says.
 """
 
+import mmap
+import os
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +19,11 @@ from zerocore.comm.collectives import Collectives, Handle
 from zerocore.comm.gloo import GlooCollectives, start_in_buffer, unsent_range
 from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.comm.order import Order
-from zerocore.comm.shared_memory.arena import ArenaFile, map_end_to_end, own_arena, view
+from zerocore.comm.shared_memory.arena import map_end_to_end, own_arena, view
+from zerocore.comm.shared_memory.link import HostLink
 from zerocore.comm.world import Ranks
 from zerocore.op_builder import Part, ops_for
+from zerocore.torch_internals import has_views
 
 
 @dataclass
@@ -32,6 +37,17 @@ class _Registered:
 _registered: dict[int, _Registered] = {}
 
 
+def _part_mappings_from_shards() -> None:
+    """A forked child must not see the shards change under a bucket that is unsharded now."""
+    for registered in _registered.values():
+        if registered.mapped is not None and has_views(registered.mapped):
+            registered.mapped.view(torch.uint8).numpy()[:: mmap.PAGESIZE] += 0
+            registered.mapped = None
+
+
+os.register_at_fork(before=_part_mappings_from_shards)
+
+
 class SharedMemoryCollectives(GlooCollectives):
     """It adds in the same order as over gloo, and so gives the same bits."""
 
@@ -42,10 +58,10 @@ class SharedMemoryCollectives(GlooCollectives):
         self,
         order: Order,
         process_groups: Mapping[Ranks, dist.ProcessGroup],
-        arenas: Mapping[int, ArenaFile],
+        link: HostLink,
     ) -> None:
         super().__init__(order, process_groups)
-        self._arenas = arenas
+        self._arenas, self.passes = link.arenas, link.passes
         self._addresses: list[int] = []
 
     def through_backend(self) -> Collectives:
@@ -104,6 +120,7 @@ class SharedMemoryCollectives(GlooCollectives):
     @contextmanager
     def writing_shards(self, call: str) -> Iterator[None]:
         self.barrier(call)
+        own_arena().drop_snapshot()
         yield
         self.barrier(call)
 

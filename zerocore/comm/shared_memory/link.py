@@ -6,9 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from zerocore.comm.channel import Pipes
+from zerocore.comm.collectives import Passes
 from zerocore.comm.order import Order
-from zerocore.comm.shared_memory.arena import ArenaFile, own_arena
+from zerocore.comm.shared_memory.arena import ArenaFile, own_arena, view
+from zerocore.comm.shared_memory.passes import SharedPasses
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class HostLink:
 
     pipes: Pipes
     arenas: Mapping[int, ArenaFile]  # By rank. Empty if buffers are not on the host.
+    passes: Passes
 
 
 def link_host(order: Order, share_memory: bool) -> HostLink | None:
@@ -58,7 +63,18 @@ def link_host(order: Order, share_memory: bool) -> HostLink | None:
         ]
     for descriptor in unneeded:
         os.close(descriptor)
-    return HostLink(Pipes(incoming, outgoing), arenas) if connected else None
+    if not connected:
+        return None
+    passes = _share_passes(order, arenas, incoming) if arenas else Passes()
+    return HostLink(Pipes(incoming, outgoing), arenas, passes)
+
+
+def _share_passes(order: Order, arenas: Mapping[int, ArenaFile], pipes: dict[int, int]) -> Passes:
+    own = own_arena().empty(1, torch.int64).zero_()
+    offsets = order.all_gather_object("initialize", own_arena().offset_of(own))
+    positions = {rank: view(arenas[rank].memory, offsets[rank], 1, own.dtype) for rank in pipes}
+    positions[order.rank] = own
+    return SharedPasses(order, {rank: each.numpy() for rank, each in positions.items()}, pipes)
 
 
 def _host_identity() -> tuple[str, str] | None:

@@ -11,6 +11,8 @@ from zerocore.comm.kept import Kept
 from zerocore.comm.order import Pass
 from zerocore.phases import phase
 from zerocore.zero import params
+from zerocore.zero.aliases import leave_behind
+from zerocore.zero.edits import Edits
 from zerocore.zero.grads.local import LocalGradients
 from zerocore.zero.grads.shard import GradientShard
 from zerocore.zero.host_copies import host_copies
@@ -18,10 +20,12 @@ from zerocore.zero.layout import overlap
 from zerocore.zero.offload import ParamCopy
 from zerocore.zero.params import Fragment
 from zerocore.zero.plan import BucketPlan
+from zerocore.zero.properties import install_properties
+from zerocore.zero.stage3.loans import Loans
 from zerocore.zero.stage3.sharded_param import is_sharded
 from zerocore.zero.stage3.views import ShardedViews, remove_ds_attributes, set_ds_attributes
 from zerocore.zero.store import PARAM, PARAM_COPY, Buffer, Store, Tier
-from zerocore.zero.views import PersistentViews, checked_value, versions
+from zerocore.zero.views import PersistentViews, checked_value
 
 if TYPE_CHECKING:
     from zerocore.zero.model import ShardedModel
@@ -78,12 +82,12 @@ class Bucket:
         self.param_copy: ParamCopy | None = None
 
         self.state = ShardState.SHARDED if sharding.reshards else ShardState.PERSISTENT
-        self.views = ShardedViews(plan, collectives.device)
-        self._persistent_views = PersistentViews(plan)
+        self.edits, self.loans, self.passes = Edits(plan), Loans(self), collectives.passes
+        self.views = ShardedViews(plan, self.edits, collectives)
+        self.persistent_views = PersistentViews(plan)
         self._all_gather: Handle[torch.Tensor] | None = None  # Set while UNSHARDING.
         self._kept: Kept | None = None  # See Note [Kept outputs].
         self._epoch = 0  # Of the last all-gather.
-        self._writes = 0
         self._members = len(self.fragments)  # That have not moved to another bucket.
         self._all_gather_task, self.reduce_task = f"all-gather {key[:]}", f"reduce-scatter {key[:]}"
         self.order.register(self._all_gather_task, sharding.ranks, self._serve_all_gather)
@@ -94,7 +98,10 @@ class Bucket:
         """Take this rank's shard of the values, and make the parameters this bucket's."""
         if unsharded is not self.store[PARAM]:
             self.store[PARAM].copy_(unsharded[self.param_range.start : self.param_range.stop])
+        install_properties()
         for fragment in self.fragments:
+            if self.plan.sharding.reshards:
+                leave_behind(fragment.info, self.group.device)
             if previous := params.lookup(fragment.info.parameter):
                 previous.bucket.give_up(previous, keep_id=self.plan.stage == 3)
             params.register(fragment)
@@ -104,7 +111,7 @@ class Bucket:
         """Get ready for the parameters' gradients and updates."""
         plan, store = self.plan, self.store
         if PARAM_COPY in store.declared:
-            self.param_copy = ParamCopy(store, self.edit_count)
+            self.param_copy = ParamCopy(store, self.edits)
         buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
         self.grad_shard = GradientShard(store)
         self.local_grads = LocalGradients(plan, buffer, self.grad_shard, local_sum_dtype)
@@ -115,12 +122,13 @@ class Bucket:
     def follow_store(self) -> None:
         """Point the parameters at the parameter shard, which is new or has moved."""
         if self.state is ShardState.PERSISTENT:
-            self._persistent_views.attach(self.store[PARAM])
+            self.persistent_views.attach(self.store[PARAM])
         else:
             self.drop_kept()
+            self.loans.forget()
             self.views.detach(was_edited=True)
         for fragment in self.fragments if self.plan.stage == 3 else ():
-            set_ds_attributes(fragment.info, self.param_shard_of(fragment.index)[1], self)
+            set_ds_attributes(fragment.info, self)
 
     def give_up(self, fragment: Fragment, keep_id: bool = False) -> None:
         """Forget a parameter that lives elsewhere now. The last one takes the memory with it."""
@@ -130,7 +138,7 @@ class Bucket:
         self._members -= 1
         if not self._members:
             self.store.free()
-            self._persistent_views = PersistentViews(self.plan)
+            self.persistent_views = PersistentViews(self.plan)
 
     def close(self) -> None:
         """Free the training state. At stage 3 the parameters stay in the bucket."""
@@ -165,6 +173,7 @@ class Bucket:
         """Launch the all-gather of the parameters, unless they are here or on their way."""
         forward = Pass.TRAINING_FORWARD if torch.is_grad_enabled() else Pass.INFERENCE_FORWARD
         in_pass = Pass.BACKWARD if backward else forward
+        self.loans.settle()
         if (kept := self._kept) is not None:
             if self.needs_peers:
                 self.order.begin_pass(self._all_gather_task, in_pass)
@@ -215,10 +224,11 @@ class Bucket:
         if self.views.unsharded is not None:
             return self.views.unsharded
         self.drop_kept()  # A peer may have none, and then counts on this rank to ask too.
-        if all_ranks_call:
-            self._serve_all_gather(True, {})
-        self._request_all_gather(Pass.NONE)
-        return self._wait_for_all_gather()
+        with self.passes.reading():
+            if all_ranks_call:
+                self._serve_all_gather(True, {})
+            self._request_all_gather(Pass.NONE)
+            return self._wait_for_all_gather()
 
     def _wait_for_all_gather(self) -> torch.Tensor:
         assert self._all_gather is not None
@@ -284,16 +294,17 @@ class Bucket:
         group = self._replicas.through_backend()
         return Handle(param.copy_(group.all_gather(own.to(group.device, copy=True)).wait()))
 
+    def finish_all_gather(self) -> None:
+        """Show its result to whatever shares a parameter's memory."""
+        self.persistent_views.copy_out(self.store[PARAM])
+        self.loans.renew()
+
     # What the script reads and edits
 
     def param_shard_of(self, index: int) -> tuple[slice, torch.Tensor]:
         """Which of a parameter's elements lie in the parameter shard, and a view of them."""
         here, elements = overlap(self.param_range, self.plan.spans[index])
         return elements, self.store[PARAM][here]
-
-    def lend(self, shard: torch.Tensor) -> torch.Tensor:
-        """A part of the parameter shard, for a script that may write to it."""
-        return self.order.kept.lend(shard)
 
     def read(self, index: int) -> torch.Tensor:
         """One parameter's current value, for reading only. It is all-gathered if need be."""
@@ -302,10 +313,26 @@ class Bucket:
 
     def write(self, index: int, value: torch.Tensor) -> None:
         """Set one parameter from its full value, inside `group.writing_shards`."""
-        self._write_shard(index, value)
         parameter = self.plan.infos[index].parameter
-        if self.state is not ShardState.PERSISTENT and not is_sharded(parameter):
+        self.write_shard(index, self._own_part(index, value))
+        if self.state is ShardState.PERSISTENT:
+            self.persistent_views.copy_out(self.store[PARAM], only=index)
+        elif not is_sharded(parameter):
             parameter.detach().copy_(value.detach())
+
+    def write_shard(self, index: int, values: torch.Tensor) -> None:
+        """Set those of a parameter's elements that lie in the parameter shard."""
+        if self.is_offloaded:
+            host_copies().wait_for_uploads()
+        self.edits.note_write(index)
+        self._epoch, self._kept = -1, None  # Nor is an output kept that is in use now.
+        self.store.write_param(overlap(self.param_range, self.plan.spans[index])[0], values)
+
+    def edited(self) -> list[int]:
+        """The unsharded parameters that this rank may have other values of than its peers."""
+        if self.state is ShardState.PERSISTENT:
+            return self.edits.since_agreement()
+        return self.views.edited() if self.is_unsharded else []
 
     def adopt_edits(self) -> None:
         """Reshard, and put what the script did to the parameters into the optimizer's weights.
@@ -315,7 +342,7 @@ class Bucket:
         if self.plan.is_trained:
             self.grad_shard.reclaim()
         if self.state is ShardState.PERSISTENT:
-            self._persistent_views.reattach(self.store[PARAM])
+            self.persistent_views.copy_in(self.store[PARAM])
         else:
             self.views.check_dtypes()
             self.reshard()
@@ -324,15 +351,14 @@ class Bucket:
                 host_copies().wait_for_uploads()
         if self.state is ShardState.UNSHARDED:
             for index in self.views.edited():
-                self._write_shard(index, checked_value(self.plan.infos[index]))
+                self.write_shard(
+                    index, self._own_part(index, checked_value(self.plan.infos[index]))
+                )
             self.views.detach(was_edited=True)
             self.state = ShardState.SHARDED
+        self.loans.move(to_host=False)
         if self.param_copy is not None:
             self.param_copy.adopt_edits()
-
-    def edit_count(self) -> int:
-        """A number that grows with each in-place change to the weights, but for `.data`'s."""
-        return self._writes + sum(versions(self.plan))
 
     def unsharded_buffers(self) -> list[torch.Tensor]:
         """The all-gather's output, if there is one, for a memory report."""
@@ -340,10 +366,5 @@ class Bucket:
         buffer = holder.output if holder else self.views.unsharded
         return [] if buffer is None else [buffer]
 
-    def _write_shard(self, index: int, value: torch.Tensor) -> None:
-        if self.is_offloaded:
-            host_copies().wait_for_uploads()
-        self._writes += 1
-        self._epoch, self._kept = -1, None  # Nor is an output kept that is in use now.
-        here, elements = overlap(self.param_range, self.plan.spans[index])
-        self.store.write_param(here, self.plan.infos[index].flatten(value.detach())[elements])
+    def _own_part(self, index: int, value: torch.Tensor) -> torch.Tensor:
+        return self.plan.infos[index].flatten(value.detach())[self.param_shard_of(index)[0]]

@@ -1,7 +1,6 @@
 """What offload adds: the optimizer's copy of the weights, and the check that the host has room."""
 
 import socket
-from collections.abc import Callable
 
 import torch
 
@@ -9,6 +8,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.accelerator.interface import Event
 from zerocore.comm.control import Control
 from zerocore.errors import ZerocoreError
+from zerocore.zero.edits import Edits, checksum
 from zerocore.zero.host_copies import host_copies
 from zerocore.zero.store import PARAM, PARAM_COPY, Store, Tier
 
@@ -16,8 +16,8 @@ from zerocore.zero.store import PARAM, PARAM_COPY, Store, Tier
 class ParamCopy:
     """Keeps a store's PARAM_COPY and PARAM alike, across the host and the device."""
 
-    def __init__(self, store: Store, edit_count: Callable[[], int]) -> None:
-        self._store, self._edit_count = store, edit_count
+    def __init__(self, store: Store, edits: Edits) -> None:
+        self._store, self._edits = store, edits
         self._goes_to_host = store.tier(PARAM) is Tier.HOST
         self._write_back: Event | None = None
         store[PARAM_COPY].copy_(store.shard(PARAM))
@@ -26,8 +26,8 @@ class ParamCopy:
     def adopt_edits(self) -> None:
         """Copy the parameters again, if the script has edited them."""
         # The comparison and the copy each wait for the device, and so for the last write-back.
-        count, checksum = fingerprint = self._take_fingerprint()
-        if count != self._fingerprint[0] or not torch.equal(checksum, self._fingerprint[1]):
+        count, total = fingerprint = self._take_fingerprint()
+        if count != self._fingerprint[0] or not torch.equal(total, self._fingerprint[1]):
             self._store[PARAM_COPY].copy_(self._store.shard(PARAM))
             self._fingerprint = fingerprint
 
@@ -46,7 +46,7 @@ class ParamCopy:
 
     def _take_fingerprint(self) -> tuple[int, torch.Tensor]:
         """Changes when the script edits the weights, and costs no transfer."""
-        return self._edit_count(), self._store.shard(PARAM).view(torch.int64).sum()
+        return self._edits.total(), checksum(self._store.shard(PARAM))
 
 
 def check_host_memory(control: Control, needed: int, reusable: int) -> None:

@@ -1,9 +1,18 @@
-"""Pointing parameters at a bucket's memory, and noticing what the script does to them."""
+"""Pointing parameters at a bucket's memory, and following those that have left it.
+
+Note [Outside the bucket]
+-------------------------
+In PyTorch, whatever shares a parameter's memory sees its updates: a `state_dict()` from before
+`initialize`, a tensor that was assigned to `.data`, or another process after `share_memory_`. So
+while its memory is shared, a persistent parameter stays there. It is copied into the bucket before
+each update, and back afterwards.
+"""
 
 import torch
 
 from zerocore.errors import UnsupportedError
-from zerocore.torch_internals import as_plain_tensors, has_views, move_to_private_copy
+from zerocore.torch_internals import has_tensors, has_views
+from zerocore.zero.aliases import is_shared_with_script, move_to_private_copies
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.stage3.sharded_param import to_unsharded
@@ -14,44 +23,75 @@ class PersistentViews:
 
     def __init__(self, plan: BucketPlan) -> None:
         self._plan = plan
-        self._views: list[torch.Tensor] = []
+        self._places: dict[int, int] = {}  # The address of each parameter that has elements.
+        self._storages: dict[int, torch.UntypedStorage] = {}  # Where each was last seen.
+
+    @property
+    def has_aliases(self) -> bool:
+        """Whether the script can read a parameter's memory without using the parameter."""
+        return self.has_outsiders or any(has_views(info.parameter) for info in self._plan.infos)
+
+    @property
+    def has_outsiders(self) -> bool:
+        """Whether some parameter is outside the bucket."""
+        return bool(self._outside())
 
     def attach(self, flat: torch.Tensor) -> None:
-        """Make the parameters views of `flat`."""
-        self._views = [self._view(flat, index) for index in range(len(self._plan.infos))]
-        for info, view in zip(self._plan.infos, self._views, strict=True):
-            to_unsharded(info.parameter, view)
+        """Give the parameters the values in `flat`, as views of it where they may move."""
+        for index, info in enumerate(self._plan.infos):
+            self._settle(flat, index, is_shared_with_script(info, flat.device))
+            if info.numel:
+                self._places[index] = self._plan.view(flat, index).data_ptr()
+        self.copy_out(flat)
 
-    def reattach(self, flat: torch.Tensor) -> None:
-        """Copy in, and point back at `flat`, each parameter whose `.data` the script has set."""
-        values = {
-            index: checked_value(info)
-            for index, (info, view) in enumerate(zip(self._plan.infos, self._views, strict=True))
-            if info.parameter.data_ptr() != view.data_ptr()
+    def copy_in(self, flat: torch.Tensor) -> None:
+        """Put the values of parameters that are elsewhere into `flat`."""
+        infos = self._plan.infos
+        stays_out = {
+            index: is_shared_with_script(infos[index], flat.device)
+            for index, place in self._places.items()
+            if not _is_at(infos[index], place)
         }
-        for index in values:
-            # The script may hold the old `.data`, to put it back after trying averaged weights.
-            move_to_private_copy(self._views[index].untyped_storage())
-        for index, value in values.items():
-            self._views[index] = self._view(flat, index).copy_(value)
-            self._plan.infos[index].parameter.data = self._views[index]
+        # The script may hold the old `.data`, to put it back after trying averaged weights.
+        left = (self._storages[index] for index in stays_out if self._is_in_place(index))
+        move_to_private_copies([storage for storage in left if has_tensors(storage)])
+        for index, stays in stays_out.items():
+            self._plan.view(flat, index).copy_(checked_value(infos[index]))
+            self._settle(flat, index, stays)
 
-    def _view(self, flat: torch.Tensor, index: int) -> torch.Tensor:
-        """With a storage object of its own, so that saving one parameter does not save them all."""
-        span, width = self._plan.spans[index], self._plan.dtype.itemsize
-        own = flat.untyped_storage()[span.start * width : span.stop * width]
-        return self._plan.infos[index].unflatten(flat.new_empty(0).set_(own)).data
+    def copy_out(self, flat: torch.Tensor, only: int | None = None) -> None:
+        """Give parameters that are outside the bucket the values in `flat`."""
+        for index in self._outside():
+            if only in (None, index):
+                self._over(self._storages[index], flat, index).copy_(self._plan.view(flat, index))
+
+    def _outside(self) -> list[int]:
+        return [index for index in self._places if not self._is_in_place(index)]
+
+    def _is_in_place(self, index: int) -> bool:
+        return self._storages[index].data_ptr() == self._places[index]
+
+    def _settle(self, flat: torch.Tensor, index: int, stays_out: bool) -> None:
+        parameter = self._plan.infos[index].parameter
+        if not stays_out:
+            # With a storage object of its own, so that saving one parameter does not save them all.
+            span, width = self._plan.spans[index], self._plan.dtype.itemsize
+            own = flat.untyped_storage()[span.start * width : span.stop * width]
+            with torch.inference_mode(False):
+                to_unsharded(parameter, self._over(own, flat, index))
+        self._storages[index] = parameter.untyped_storage()
+
+    def _over(self, storage: torch.UntypedStorage, like: torch.Tensor, index: int) -> torch.Tensor:
+        return self._plan.infos[index].unflatten(like.new_empty(0).set_(storage))
 
 
-def has_aliases(plan: BucketPlan) -> bool:
-    """Whether the script keeps a tensor that shares memory with a persistent parameter."""
-    return any(has_views(info.parameter, known=1) for info in plan.infos)
-
-
-def versions(plan: BucketPlan) -> list[int]:
-    """For each parameter, a number that grows with each in-place edit, but for `.data`'s."""
-    with as_plain_tensors():
-        return [info.parameter._version for info in plan.infos]
+def _is_at(info: ParamInfo, place: int) -> bool:
+    parameter = info.parameter
+    return (
+        parameter.data_ptr() == place
+        and parameter.is_contiguous()
+        and parameter.shape == info.shape
+    )
 
 
 def checked_value(info: ParamInfo) -> torch.Tensor:

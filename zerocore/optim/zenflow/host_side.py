@@ -14,6 +14,7 @@ from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.staging import Staging, scatter
 from zerocore.optim.zenflow.worker import Job, Worker
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.edits import checksum
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Store, Tier, state_name
 
@@ -102,7 +103,7 @@ class HostSide:
         self._updating: Job | None = None
         self._uploaded: Event | None = None
         # Of the weights as the master would make them, and as the result would.
-        self._checksum = _checksum(buffers.master[self._packed].to(bucket.plan.dtype))
+        self._checksum = checksum(buffers.master[self._packed].to(bucket.plan.dtype))
         self._result_checksum = self._seal() if has_result else self._checksum
 
     def add_gradient(self, multiplier: float) -> None:
@@ -170,12 +171,12 @@ class HostSide:
     def checksum_now(self) -> torch.Tensor:
         """Start summing the unselected weights, for `adopt_edits`."""
         weights, on_host = self._bucket.store.shard(PARAM), self._bucket.is_offloaded
-        return _checksum(self._staging.pick(weights, self.columns, on_host))
+        return checksum(self._staging.pick(weights, self.columns, on_host))
 
-    def adopt_edits(self, checksum: torch.Tensor, was_edited: bool) -> None:
+    def adopt_edits(self, now: torch.Tensor, was_edited: bool) -> None:
         """Take over the script's edits to the weights. Without any, this costs no transfer."""
         bucket, buffers, packed = self._bucket, self._buffers, self._packed
-        if not was_edited and int(checksum) == int(self._checksum):
+        if not was_edited and int(now) == int(self._checksum):
             return
         weights = bucket.store.shard(PARAM)
         if bucket.is_offloaded:
@@ -184,7 +185,7 @@ class HostSide:
             ready = self._staging.prepare(self.columns.length, weights.dtype)
             current = self._staging.fetch(weights, self.columns, weights.dtype, ready)
         adopt_edits(current, buffers.master[packed], buffers.result[packed])
-        self._checksum = checksum
+        self._checksum = now
         if self.has_result:
             self._result_checksum = self._seal()
 
@@ -216,7 +217,7 @@ class HostSide:
     def _seal(self) -> torch.Tensor:
         """Make the result ready to be installed, and return its checksum."""
         result, rounded = self._buffers.result[self._packed], self._buffers.rounded
-        return _checksum(result if rounded is None else rounded[self._packed].copy_(result))
+        return checksum(result if rounded is None else rounded[self._packed].copy_(result))
 
 
 def adopt_edits(weights: torch.Tensor, master: torch.Tensor, result: torch.Tensor) -> None:
@@ -225,9 +226,3 @@ def adopt_edits(weights: torch.Tensor, master: torch.Tensor, result: torch.Tenso
     if is_edited.any():
         torch.where(is_edited, weights + (result - master), result, out=result)
         torch.where(is_edited, weights, master, out=master)
-
-
-def _checksum(values: torch.Tensor) -> torch.Tensor:
-    octets = values.view(torch.uint8)
-    whole_words = len(octets) // 8 * 8
-    return octets[:whole_words].view(torch.int64).sum() + octets[whole_words:].sum()

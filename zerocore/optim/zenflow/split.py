@@ -44,7 +44,7 @@ class Split:
         self.sides: Sides | None = None  # None while the state is whole.
         self._worker, self._staging, self._offload = worker, staging, offload
         self._has_result = False  # While the state is whole.
-        self._edit_count = bucket.edit_count()
+        self._edit_count = bucket.edits.total()
 
     @cached_property
     def buffers(self) -> HostBuffers:
@@ -52,8 +52,8 @@ class Split:
         return HostBuffers.of(self.bucket.store)
 
     def take_note_of_edits(self) -> bool:
-        """Whether autograd has seen an edit of the weights since the last call."""
-        before, self._edit_count = self._edit_count, self.bucket.edit_count()
+        """Whether an edit of the weights has been counted since the last call."""
+        before, self._edit_count = self._edit_count, self.bucket.edits.total()
         return before != self._edit_count
 
     def pack(self) -> Sides:

@@ -6,7 +6,6 @@ empty tensor would give 0 in silence.
 """
 
 import functools
-import weakref
 from enum import Enum
 from typing import Any, Protocol
 
@@ -24,13 +23,8 @@ from zerocore.torch_internals import (
     tree_leaves,
 )
 from zerocore.zero.interception import member_name, set_mixin
+from zerocore.zero.params import lookup
 from zerocore.zero.stage3.loading import ANSWERS
-
-#: The attribute that holds a parameter's bucket.
-OWNER = "_zerocore_bucket"
-# While it is unsharded: its bytes when `.data` was first read, or None once that was set, and weak
-# references to what `.data` gave.
-_BEFORE, _ALIASES = "_zerocore_bytes_before", "_zerocore_data_aliases"
 
 # These never depend on the elements.
 _METADATA = {
@@ -39,7 +33,7 @@ _METADATA = {
     "element_size", "get_device", "grad", "grad_dtype", "grad_fn", "is_complex", "is_cpu",
     "is_cuda", "is_floating_point", "is_leaf", "is_meta", "is_nested", "is_quantized", "is_sparse",
     "itemsize", "layout", "register_hook", "register_post_accumulate_grad_hook", "requires_grad",
-    "requires_grad_", "retains_grad",
+    "requires_grad_", "retains_grad", "share_memory_",
 }  # fmt: skip
 # These describe the full parameter during a pass, and the empty one outside.
 _SHAPE = {"__len__", "dim", "ndim", "ndimension", "nelement", "numel", "shape", "size"}
@@ -78,21 +72,7 @@ class Unsharder(Protocol):
 unsharders: list[Unsharder] = []
 
 
-class _InBucket(torch.Tensor):
-    """Tells its bucket when the script takes the shard; see Note [Kept outputs]."""
-
-    @property
-    def ds_tensor(self) -> torch.Tensor:
-        if OWNER not in (attributes := vars(self)):
-            raise AttributeError("ds_tensor")
-        return attributes[OWNER].lend(attributes["ds_tensor"])
-
-    @ds_tensor.setter
-    def ds_tensor(self, value: torch.Tensor) -> None:
-        vars(self)["ds_tensor"] = value
-
-
-class _Sharded(_InBucket):
+class _Sharded(torch.Tensor):
     """A tensor that stands for elements which are not on this rank."""
 
     ds_name: str
@@ -121,7 +101,7 @@ class _Sharded(_InBucket):
         return self.__reduce_ex__(protocol)
 
 
-class _Unsharded(_InBucket):
+class _Unsharded(torch.Tensor):
     """An unsharded parameter. It notices edits through `.data`, which its version misses."""
 
     @property
@@ -131,6 +111,14 @@ class _Unsharded(_InBucket):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         _set_watched_data(self, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        set_mixin(copy := super().__deepcopy__(memo), None)  # type: ignore[no-untyped-call]
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        rebuild, (data, *rest) = super().__reduce_ex__(protocol)
+        return rebuild, (data.clone(), *rest)  # Or all of the bucket would be saved with it.
 
 
 def is_sharded(tensor: object) -> bool:
@@ -149,7 +137,7 @@ def to_sharded(parameter: nn.Parameter, placeholder: torch.Tensor) -> None:
 
 
 def to_unsharded(parameter: nn.Parameter, value: torch.Tensor, watch: bool = False) -> None:
-    """Give the parameter elements. With `watch`, `is_data_edited` reports on it."""
+    """Give the parameter elements. With `watch`, its bucket's `Edits` hears of its `.data`."""
     _become(parameter, _Unsharded if watch else None, value)
 
 
@@ -166,53 +154,24 @@ def drop_stand_in(parameter: nn.Parameter) -> None:
             set_data(parameter, parameter.new_empty(0))
 
 
-def expect_edits(parameter: torch.Tensor) -> None:
-    """Keep a watched parameter's bytes, since it may be edited in ways that no version shows."""
-    if _BEFORE not in vars(parameter):
-        vars(parameter)[_BEFORE] = _bytes_of(parameter).clone()
-
-
-def may_be_edited(parameter: nn.Parameter) -> bool:
-    """Whether `expect_edits` was called, or `.data` was used, since the parameter was unsharded."""
-    return _BEFORE in vars(parameter)
-
-
-def is_data_edited(parameter: nn.Parameter) -> bool:
-    """Whether its bytes have changed since, or still can through a `.data` that the script holds.
-
-    If there are any to compare, this waits for the device.
-    """
-    if not may_be_edited(parameter):
-        return False
-    before, aliases = vars(parameter)[_BEFORE], vars(parameter).get(_ALIASES, ())
-    is_held = any(alias() is not None for alias in aliases)
-    return before is None or is_held or not torch.equal(before, _bytes_of(parameter))
-
-
-def _bytes_of(parameter: torch.Tensor) -> torch.Tensor:
-    with as_plain_tensors():
-        return parameter.detach().reshape(-1).view(torch.uint8)
-
-
 @between_graphs
 def _watched_data(parameter: torch.Tensor) -> torch.Tensor:
-    expect_edits(parameter)
     with as_plain_tensors():
         alias = get_data(parameter)
-    vars(parameter).setdefault(_ALIASES, []).append(weakref.ref(alias))
+    if fragment := lookup(parameter):
+        fragment.bucket.edits.snapshot(fragment.index, alias)
     return alias
 
 
 @between_graphs
 def _set_watched_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    vars(parameter)[_BEFORE] = None
     set_data(parameter, value)
+    if fragment := lookup(parameter):
+        fragment.bucket.edits.note_replacement(fragment.index)
 
 
 def _become(parameter: nn.Parameter, mixin: type | None, value: torch.Tensor) -> None:
     set_mixin(parameter, None)
-    vars(parameter).pop(_ALIASES, None)
-    vars(parameter).pop(_BEFORE, None)
     set_data(parameter, value)
     if mixin is not None:
         set_mixin(parameter, mixin)

@@ -1,0 +1,86 @@
+"""Refusing an update of weights that the ranks have edited differently.
+
+Each rank updates its own fragment of a parameter, so the result would be a mix that no rank had.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from zerocore.comm.order import Order
+from zerocore.comm.world import name_ranks
+from zerocore.errors import RankMismatchError
+from zerocore.zero.bucket import Bucket
+from zerocore.zero.edits import as_octets
+from zerocore.zero.params import Fragment
+from zerocore.zero.views import checked_value
+
+_ROUNDING = 1e-5  # Some kernels give the same edit other last bits on each rank.
+
+
+def check_same_edits(order: Order, buckets: Sequence[Bucket], call: str) -> None:
+    """A barrier, which raises on all ranks if their copies of a trained parameter differ.
+
+    Where no rank has edited anything, or all have made the same edits, it takes no further round.
+    """
+    shared = [bucket for bucket in buckets if bucket.group.size > 1]
+    edited = [bucket.fragments[index] for bucket in shared for index in bucket.edited()]
+    edited = [fragment for fragment in edited if fragment.info.parameter.requires_grad]
+    digests = dict(zip(map(_key, edited), _digests(edited), strict=True))
+    numbers = order.all_gather_number(call, hash(tuple(digests.items())) % 2**52)
+    if min(numbers) != max(numbers):
+        by_rank = order.all_gather_object(call, digests)
+        suspects = [
+            fragment
+            for bucket in sorted(shared, key=lambda bucket: bucket.key)
+            for fragment in bucket.fragments
+            if len({by_rank[rank].get(_key(fragment)) for rank in bucket.group.ranks}) > 1
+        ]
+        _compare_with_first_rank(order, suspects, call)
+    for bucket in shared:
+        bucket.edits.note_agreement()
+
+
+def _key(fragment: Fragment) -> int:
+    return hash((fragment.bucket.key, fragment.index))
+
+
+def _digests(fragments: Sequence[Fragment]) -> list[int]:
+    """Fletcher's checksums, which unlike a sum depend on where a change is."""
+    sums = []
+    for fragment in fragments:
+        octets = as_octets(checked_value(fragment.info)).to(fragment.bucket.group.device)
+        running = F.pad(octets, (0, 8 - len(octets) % 8)).view(torch.int64).cumsum_(0)
+        sums += [running[-1].clone(), running.sum()]
+    numbers = torch.stack(sums).view(-1, 2).tolist() if sums else []
+    return [hash(tuple(pair)) for pair in numbers]
+
+
+def _compare_with_first_rank(order: Order, suspects: Sequence[Fragment], call: str) -> None:
+    # A rank that has edited nothing may need its peers to all-gather the parameter.
+    values = [each.info.flatten(each.bucket.read(each.index)) for each in suspects]
+    order.barrier(call)
+    differing = None
+    for fragment, value in zip(suspects, values, strict=True):
+        group = fragment.bucket.group
+        first = value.to(group.device, copy=True)
+        group.broadcast(first, group.ranks[0])
+        if differing is None and not _is_close(value.to(group.device), first):
+            differing = fragment.info.name, group.ranks[0]
+    by_rank = order.all_gather_object(call, differing)
+    if found := next(filter(None, by_rank.values()), None):
+        ranks = [rank for rank, theirs in by_rank.items() if theirs == found]
+        raise RankMismatchError(
+            f"{found[0]} was edited in place, and now differs between rank {found[1]} and "
+            f"{name_ranks(ranks)}. Make the same edit on every rank. In place of nn.Embedding's "
+            "max_norm, which edits only the rows that a rank looks up, call "
+            "`weight.data.renorm_(2, 0, max_norm)` after each step. If each rank is meant to have "
+            "its own values, use zerocore.mark_local."
+        )
+
+
+def _is_close(own: torch.Tensor, first: torch.Tensor) -> bool:
+    rounding = max(_ROUNDING, torch.finfo(first.dtype).eps)
+    typical = float(first.nan_to_num(0, 0, 0).abs().mean().nan_to_num())
+    return torch.allclose(own, first, rounding, _ROUNDING * typical, equal_nan=True)

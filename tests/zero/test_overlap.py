@@ -81,6 +81,7 @@ def test_each_block_waits_only_for_its_own(ranks, stage, overlap_comm):
                 for block in engine.module.blocks:
                     block.register_forward_hook(lambda *_: counts.append(len(in_flight)))
                 engine(batch(0, 0))
+                assert torch.tensor is torch._C._VariableFunctions.tensor
                 assert {type(parameter) for parameter in engine.parameters()} == {nn.Parameter}
         assert counts[0] > counts[1] > counts[2] == 0 if overlap_comm else counts == [0, 0, 0]
 
@@ -112,6 +113,12 @@ def read_in_a_fork(model):
     return float(os.read(reader, 100))
 
 
+def in_a_device_block(model):
+    with torch.device("meta"):
+        assert torch.tensor([1.0]).is_meta
+    return torch.asarray(model.head.weight, copy=True, requires_grad=False)
+
+
 READS = {
     "state_dict": nn.Module.state_dict,
     "data": lambda model: model.head.weight.data.clone(),
@@ -127,6 +134,9 @@ READS = {
     "its type": lambda model: type(model.head.weight)(torch.ones(1)) + model.head.weight,
     "a list subclass": lambda model: torch.cat(Listed([model.head.weight])),
     "a fork": read_in_a_fork,
+    "torch.tensor": lambda model: torch.tensor(model.head.weight),
+    "torch.as_tensor": lambda model: torch.as_tensor(data=model.head.bias, dtype=torch.float64),
+    "a device block": in_a_device_block,
 }
 
 

@@ -5,9 +5,10 @@ Note [Parameters in flight]
 `step` launches each bucket's all-gather in the model's order, and waits only for those that come
 before the first block. Each block's next call waits for its own, and for those of the modules
 between it and the next block. Until then a parameter has a class that intercepts torch functions,
-so whatever else reads or edits it waits first. Two things would get past that, and `step` waits
-for them itself: a tensor that shares a parameter's memory, as a kept `state_dict()` does, and a
-graph that holds the blocks, so that Python never calls them.
+so whatever else reads or edits it waits first. `torch.tensor` is intercepted too, up to the first
+block. Two things would get past that, and `step` waits for them itself: a tensor that shares a
+parameter's memory, as a kept `state_dict()` does, and a graph that holds the blocks, so that
+Python never calls them.
 """
 
 import functools
@@ -38,9 +39,9 @@ from zerocore.torch_internals import (
 )
 from zerocore.zero.blocks import find_blocks
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.constructors import Constructors
 from zerocore.zero.interception import member_name, set_mixin
 from zerocore.zero.params import lookup
-from zerocore.zero.views import has_aliases
 
 # What loops ask of parameters between steps. Any other question may precede a read from C++.
 _NO_WAIT = {"_version", "device", "dtype", "grad", "is_floating_point", "numel", "requires_grad"}
@@ -76,7 +77,7 @@ class ParamAllGather:
         self._in_flight.extend((bucket, bucket.all_gather_params()) for bucket in self._buckets)
         overlap &= any(handle.work is not None for _, handle in self._in_flight)
         if overlap and self._overlap is _Overlap.ON:
-            aliased = [self._needs[bucket] for bucket in self._buckets if has_aliases(bucket.plan)]
+            aliased = [n for each, n in self._needs.items() if each.persistent_views.has_aliases]
             self._wait_for_first(max([self._first_needs, *aliased]))
         else:
             self.wait()
@@ -100,6 +101,7 @@ class ParamAllGather:
     def enter_block(self, block: nn.Module) -> None:
         """Complete what a block and the modules up to the next one will use."""
         self._is_in_forward = True
+        _constructors().restore()
         if self._overlap is _Overlap.WATCHING:
             self._overlap = _Overlap.ON
             self._unwrap_blocks()
@@ -117,11 +119,14 @@ class ParamAllGather:
                 bucket, handle = self._in_flight[0]
                 handle.wait()
                 self._in_flight.popleft()
+                bucket.finish_all_gather()
                 for info in bucket.plan.infos:
                     if isinstance(info.parameter, _InFlight):
                         set_mixin(info.parameter, None)
                 if not self._in_flight:
                     self._unwrap_blocks()
+                    if not any(each._in_flight for each in _in_use):
+                        _constructors().restore()
 
     def _intercept(self) -> None:
         for bucket, _ in self._in_flight:
@@ -131,6 +136,7 @@ class ParamAllGather:
         self._wrap_blocks()
         before_compiling(_prepare_for_compiler)
         _in_use.add(self)
+        _constructors().intercept()
         _finish_at_exit(os.getpid())
 
     def _wrap_blocks(self) -> None:
@@ -200,6 +206,11 @@ def _wait_for_parameter(parameter: torch.Tensor) -> torch.Tensor:
     else:  # The script has made another of its type.
         set_mixin(parameter, None)
     return parameter
+
+
+@functools.cache
+def _constructors() -> Constructors:
+    return Constructors(lambda data: _wait_for_all() if isinstance(data, _InFlight) else None)
 
 
 def _block_needs(model: nn.Module, needs: dict[Bucket, int]) -> dict[nn.Module, int]:

@@ -9,7 +9,6 @@ from torch import nn
 from zerocore.errors import UsageError
 from zerocore.torch_internals import get_data, has_tensors, make_subclass, set_data
 from zerocore.zero.aliases import move_to_private_copies
-from zerocore.zero.host_copies import host_copies
 from zerocore.zero.layout import overlap
 from zerocore.zero.store import PARAM
 
@@ -70,7 +69,6 @@ class Loans:
         if to_host:
             bucket.store.offload([PARAM], pinned=False)
         else:
-            host_copies().wait_for_uploads()
             bucket.store.reload([PARAM])
         self._is_on_host = to_host
         self.forget()

@@ -9,11 +9,11 @@ NumPy, collectives and C++ write without a counter. Such a write lands in the pa
 any other, and matters only where there is a second copy of the weights. There the contents are
 compared:
 
-| Second copy         | Compared                                                           |
-|---------------------|--------------------------------------------------------------------|
-| Master weights      | With the weights, in the update's own pass                         |
-| On the other tier   | By `checksum`, which needs no transfer                             |
-| An unsharded bucket | With the bytes from when the script first took a parameter's `data`|
+| Second copy         | Compared                                                     |
+|---------------------|--------------------------------------------------------------|
+| Master weights      | With the weights, in the update's own pass                   |
+| On the other tier   | By `checksum`, which needs no transfer                       |
+| An unsharded bucket | With a snapshot, taken when the script first asks for `data` |
 
 A parameter that has left its place in the bucket is found by its address; see Note [Outside the
 bucket]. An edit that differs between ranks is refused by `check_same_edits`.

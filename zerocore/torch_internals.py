@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     in_kernel_invocation_manager,
 )
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -43,6 +44,10 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = torch._C.TensorBase.data.__ge
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+#: Exchanges the memory of two storages, and so of all their tensors. torch 2.11 has none.
+swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+#: An alias of another class. Unlike `as_subclass` it is no view, and so keeps no base alive.
+make_subclass = torch.Tensor._make_subclass
 weight_norm = torch._weight_norm
 is_profiling = torch._C._autograd._profiler_enabled
 #: A module's dicts of children and of parameters.
@@ -70,16 +75,30 @@ def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def has_views(tensor: torch.Tensor, known: int = 0) -> bool:
-    """Whether more than `known` other tensors share its storage."""
-    # One use is the tensor's, and one is that of the storage object made here.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2 + known
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether other tensors share its storage."""
+    return has_tensors(tensor.untyped_storage(), known=1)
 
 
-def move_to_private_copy(storage: torch.UntypedStorage) -> None:
-    """Point a storage, and so all its tensors, at a copy of its bytes. torch 2.11 cannot."""
-    if hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(storage.clone())
+def has_tensors(storage: torch.UntypedStorage, known: int = 0) -> bool:
+    """Whether more than `known` tensors are over it."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1 + known  # One use is the object's.
+
+
+def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that shares this one's version counter, and none of its memory."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        witness = tensor.detach()
+        with torch.inference_mode(False):
+            set_data(witness, witness.new_empty(0))
+    return witness
+
+
+def register_stand_in(wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Prepare torch's tables of functions for a `wrapper` that will take the original's name."""
+    _device_constructors()  # Filled on first use.
+    if name := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(wrapper, name)
 
 
 def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:

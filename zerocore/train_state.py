@@ -70,6 +70,7 @@ class TrainState:
             self.skip_watch.observe(verdict, self.model, self.global_steps)
             if verdict.apply:
                 self.optimizer.update(verdict.multiplier)
+                self.model.note_update(self.model.used_fragments())
                 self.model.all_gather_params("step", overlap=True)
         finally:
             self.model.reducer.clear()

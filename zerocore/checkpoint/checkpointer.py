@@ -21,6 +21,7 @@ from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
 from zerocore.log import is_first_rank, logger
 from zerocore.train_state import TrainState
+from zerocore.zero.rank_edits import check_same_edits
 
 
 class Checkpointer:
@@ -65,6 +66,8 @@ class Checkpointer:
             model_parallel_size=len(self._run.mesh.model),
         )
 
+        model = self._model
+        control.run(lambda: check_same_edits(model.order, model.trained_buckets, control.call))
         self._quiesce(control)
         client_state = dict(client_state or {})
         slices = capture(
@@ -108,6 +111,7 @@ class Checkpointer:
             control.run(restoration.apply)
         except CheckpointError as error:
             raise CheckpointError(f"{error}\nThe engine is partly loaded. Load again.") from error
+        self._model.note_update(each for b in self._model.buckets for each in b.fragments)
         self._model.all_gather_params(control.call)
         return str(reader.path), restoration.client_state
 

@@ -24,7 +24,7 @@ import xxhash
 
 from zerocore.comm.encoding import decode, encode
 from zerocore.comm.world import Ranks, get_timeout, new_bare_gloo_group
-from zerocore.errors import RankLostError
+from zerocore.errors import RankLostError, UsageError
 
 _HEADER = struct.Struct("<dIQ")  # A number, then the message's length and digest.
 _LENGTH = struct.Struct("<Q")  # Precedes data that goes to one rank.
@@ -99,6 +99,7 @@ class Channel:
         self.pipes: Pipes | None = None
         self.failure: str | None = None  # Once a rank is lost, every later call raises this.
         self.rounds = 0
+        self._pid = os.getpid()
         self._group, self._index = group, ranks.index(self.rank)
         self._room = _FRAME_BYTES - _HEADER.size if len(ranks) <= _FEW_RANKS else 0
         self._store = dist.PrefixStore("zerocore/waiting", store or dist.HashStore())
@@ -132,6 +133,7 @@ class Channel:
             return Received([(self.ranks, value)], [number])
         if self.failure is not None:
             raise RankLostError(self.failure)
+        self.check_process()
         self.rounds += 1
         mine = encode([call, value])
         with self._naming_lost_ranks(call):
@@ -141,6 +143,14 @@ class Channel:
         decoded = [(r, (call, value) if data == mine else decode(data)) for r, data in messages]
         self._last_calls = [(ranks, their_call) for ranks, (their_call, _) in decoded]
         return Received([(ranks, their_value) for ranks, (_, their_value) in decoded], numbers)
+
+    def check_process(self) -> None:
+        """Refuse a forked child, whose messages the peers would take for its parent's."""
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "A forked process, such as a loader's worker, cannot reach the other ranks, as the "
+                "engine's calls and stage 3's weights need to. Do that in the rank's own process."
+            )
 
     def gather(self, call: str, data: bytes, receivers: Sequence[int]) -> bytes:
         """All ranks' data end to end, on the ranks at these indices. It serves no peer.

@@ -53,11 +53,34 @@ class Handle(Generic[Output]):
         return self.output
 
 
+class Passes:
+    """Told when shards are read and written, which only a one-sided transport must keep apart."""
+
+    def begin(self) -> None:
+        """This rank begins to read its peers' shards. Calls may nest."""
+
+    def end(self) -> None:
+        """It has finished."""
+
+    def before_write(self) -> None:
+        """The script may write to this rank's shard, without a word to the peers."""
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """`begin` and `end` as a block."""
+        self.begin()
+        try:
+            yield
+        finally:
+            self.end()
+
+
 class Collectives:
     """The collectives among an order's ranks, or among a `subgroup` of them."""
 
     #: Whether a rank can all-gather registered shards without its peers' help.
     is_one_sided = False
+    passes = Passes()
 
     def __init__(
         self,

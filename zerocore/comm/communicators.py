@@ -80,7 +80,7 @@ class Communicators:
         wanted, callers = [order.ranks, *subgroups], callers or self.world
         self._make_groups(groups, backend, wanted, callers)
         if link is not None and link.arenas:
-            return SharedMemoryCollectives(order, groups, link.arenas)
+            return SharedMemoryCollectives(order, groups, link)
         if accelerator.device().type == "cpu":
             return GlooCollectives(order, groups)
         levels = find_levels(order) if two_level else None

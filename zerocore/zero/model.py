@@ -1,7 +1,8 @@
 """A model with its parameters in buckets: building them, rebuilding them, and closing them."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import groupby
 
 import torch
 from torch import nn
@@ -15,8 +16,9 @@ from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import compile_ahead
 from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
-from zerocore.zero.adoption import return_freed_memory
+from zerocore.zero.adoption import check_adoptable, return_freed_memory
 from zerocore.zero.agreement import check_same_config
+from zerocore.zero.aliases import refuse_outdated
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
@@ -29,6 +31,7 @@ from zerocore.zero.optimizer import OptimizerFactory, ShardOptimizer
 from zerocore.zero.overlap import ParamAllGather
 from zerocore.zero.params import Fragment, ParamInfo
 from zerocore.zero.plan import local_sum_dtype, reduce_dtype
+from zerocore.zero.rank_edits import check_same_edits
 from zerocore.zero.stage3.hooks import install_hooks
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import PARAM, OffloadStateTypeEnum, Tier
@@ -103,9 +106,11 @@ class ShardedModel:
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        self.order.barrier("step")
+        check_same_edits(self.order, self.trained_buckets, "step")
         self.reducer.drain()
         self.adopt_edits()
+        if any(bucket.persistent_views.has_outsiders for bucket in self.trained_buckets):
+            check_adoptable(self.infos)  # `a.data = b.data` puts two on the same memory.
         if not self.config.zero_optimization.ignore_unused_parameters:
             self._check_all_used()
 
@@ -116,6 +121,13 @@ class ShardedModel:
             scheduler.reset()
         for bucket in self.buckets:
             bucket.adopt_edits()
+
+    def note_update(self, fragments: Iterable[Fragment]) -> None:
+        """Outdate the graphs and the tensors that hold these parameters' old values."""
+        updated = list(fragments)
+        for bucket, own in groupby(updated, lambda fragment: fragment.bucket):
+            bucket.edits.note_update([fragment.index for fragment in own])
+        refuse_outdated(updated)
 
     def all_gather_params(self, call: str, overlap: bool = False) -> None:
         """All-gather the updated parameters. It follows a barrier in the same `call`.
@@ -130,6 +142,9 @@ class ShardedModel:
             copy.wait_for_write_back()
         with phase("communication"), self.collectives.reading_shards(call):
             self.param_all_gather.launch(overlap)
+        for bucket in self.buckets:
+            if not bucket.plan.is_trained:  # A load has written all of its shard.
+                bucket.finish_all_gather()
 
     def register_shards(self, call: str) -> None:
         """Tell the transport of the parameter shards, which are new or have moved. Collective."""

@@ -135,13 +135,25 @@ class Store:
 
     def write_param(self, where: slice, values: torch.Tensor) -> None:
         """Put the script's edit into one parameter's slice of PARAM."""
-        if REMAINDER in self._tensors:
-            # The script may yet put the weights back, as after evaluating averaged ones.
-            elements = range(self.declared[PARAM].numel)
-            own = overlap(elements[self._optimizer_shard], elements[where])[0]
-            if (own.start, own.stop) not in self._unedited:
-                self._unedited[own.start, own.stop] = self.shard(PARAM)[own].clone()
+        self.expect_write(where)
         self[PARAM][where].copy_(values)
+
+    def expect_write(self, where: slice) -> bool:
+        """Keep the weights that a remainder belongs to. Returns whether that took a new copy."""
+        ends = self._ends_in_shard(where)
+        if is_new := REMAINDER in self._tensors and ends not in self._unedited:
+            # The script may yet put the weights back, as after evaluating averaged ones.
+            self._unedited[ends] = self.shard(PARAM)[slice(*ends)].clone()
+        return is_new
+
+    def cancel_write(self, where: slice) -> None:
+        """Undo `expect_write`."""
+        self._unedited.pop(self._ends_in_shard(where), None)
+
+    def _ends_in_shard(self, where: slice) -> tuple[int, int]:
+        elements = range(self.declared[PARAM].numel)
+        own = overlap(elements[self._optimizer_shard], elements[where])[0]
+        return own.start, own.stop
 
     def allocated(self) -> Iterator[tuple[Buffer, torch.Tensor]]:
         """The buffers that take memory now."""
@@ -162,10 +174,11 @@ class Store:
                 self._offloaded[name] = on_host
                 self._reallocate(name)
 
-    def reload(self) -> None:
-        """Undo `offload`."""
-        while self._offloaded:
-            self._reallocate(self._offloaded.popitem()[0])
+    def reload(self, names: Iterable[str] = ()) -> None:
+        """Undo `offload`, for these buffers or else for all."""
+        for name in list(names or self._offloaded):
+            del self._offloaded[name]
+            self._reallocate(name)
 
     def free_transient(self) -> None:
         """Let go of the buffers that last only until an update."""

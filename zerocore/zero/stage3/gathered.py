@@ -56,8 +56,6 @@ class GatheredParameters:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         for bucket, indices in self._indices.items():
-            if bucket.plan.sharding.reshards:  # An ordinary parameter's `ds_tensor` is not watched.
-                bucket.order.kept.has_lent = True
             if error is None and self._modifier_rank is not None and self._keep_edits(bucket):
                 continue
             for index in indices if bucket.plan.sharding.reshards else ():

@@ -15,9 +15,16 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from zerocore.comm.collectives import Passes
 from zerocore.comm.order import Order
 from zerocore.errors import UsageError
-from zerocore.torch_internals import has_storage, never_a_graph, storage_id, top_saved_tensors_hooks
+from zerocore.torch_internals import (
+    has_storage,
+    never_a_graph,
+    storage_id,
+    top_saved_tensors_hooks,
+    version_witness,
+)
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
@@ -32,6 +39,7 @@ class _SavedWeight(NamedTuple):
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
+    version: tuple[torch.Tensor, int] | None = None  # A witness, if autograd would check it.
 
 
 class Scheduler:
@@ -43,6 +51,7 @@ class Scheduler:
         self._calls: list[tuple[nn.Module, saved_tensors_hooks | None]] = []
         self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
         self._orders: set[Order] = set()  # Whose ranks may need this one in this pass.
+        self._passes: set[Passes] = set()  # That have been told of this pass.
         self._with_stand_in: list[nn.Parameter] = []
 
     def is_active(self) -> bool:
@@ -106,6 +115,9 @@ class Scheduler:
             backward_pass.join(self)
         if not bucket.is_unsharded and bucket.needs_peers:
             self.expect(bucket.order)
+        if bucket.passes not in self._passes:
+            bucket.passes.begin()
+            self._passes.add(bucket.passes)
         self.policy.use(bucket, backward)
         assert bucket.views.unsharded is not None
         self._by_storage[storage_id(bucket.views.unsharded)] = bucket
@@ -196,6 +208,8 @@ class Scheduler:
     def _end_pass(self) -> set[Order]:
         self.policy.end_pass()
         self._by_storage.clear()
+        while self._passes:
+            self._passes.pop().end()
         orders, self._orders = self._orders, set()
         return orders
 
@@ -210,11 +224,17 @@ class _Saver:
 
     @never_a_graph()
     def pack(self, tensor: torch.Tensor) -> Any:
-        return self._scheduler.note_of(tensor) or self._pack_other(tensor)
+        if (note := self._scheduler.note_of(tensor)) is None:
+            return self._pack_other(tensor)
+        if self._pack_other is not _pack_plainly:
+            return note
+        return note._replace(version=(version_witness(tensor), tensor._version))
 
     @never_a_graph()
     def unpack(self, saved: Any) -> torch.Tensor:
         if isinstance(saved, _SavedWeight):
+            if saved.version is not None:
+                _check_version(*saved.version, saved.shape)
             return self._scheduler.read_note(saved)
         return self._unpack_other(saved)
 
@@ -231,15 +251,18 @@ def _pack_plainly(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 
 def _unpack_plainly(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
-    # Autograd leaves this check to the hooks, where there are any.
-    tensor, version = saved
+    _check_version(*saved, saved[0].shape)
+    return saved[0]
+
+
+def _check_version(tensor: torch.Tensor, version: int, shape: torch.Size) -> None:
+    """Autograd leaves this check to the hooks, where there are any."""
     if tensor._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an "
-            f"inplace operation: a tensor of shape {list(tensor.shape)} is at version "
+            f"inplace operation: a tensor of shape {list(shape)} is at version "
             f"{tensor._version}; expected version {version} instead."
         )
-    return tensor
 
 
 scheduler = Scheduler()

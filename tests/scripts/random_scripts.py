@@ -162,7 +162,7 @@ def zero_grad(owner):
 OWNERS = ("engine", "model", "optimizer", "head")
 ANY_TIME = [evaluate, forward_for_nothing, fail_in_forward, evaluate_a_copy, set_rate]
 NO_GRAPH = [
-    *(shrink, set_data, load_weights, try_other_weights, freeze, add_block),
+    *(shrink, set_data, load_weights, try_other_weights, share_memory, freeze, add_block),
     *(toggle_hook, lend_the_device, save),
 ]
 MOMENTS = {

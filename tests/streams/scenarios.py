@@ -171,9 +171,10 @@ def answer_from_a_thread(run):
         for question in questions:
             order.answer_while_away(order.channel.rounds) if dist.get_rank() else question()
         visible.edit(fragment, "mul_", torch.Tensor.mul_, [torch.ones_like(run.weight)])
+        run.engine.step()
+        run.backward()
         run.engine.module.stem.weight.grad.sum()
         run.engine.step()
-        run.train()
 
 
 def adamw_without_stem(parameters):

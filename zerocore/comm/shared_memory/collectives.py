@@ -1,9 +1,13 @@
 """The collectives of CPU ranks that read each other's buffers in place.
 
 A buffer must not change while a peer may read it. Gradients are read in the round that announces
-them, and shards change only inside `writing_shards`, or during an update.
+them, and shards change only inside `writing_shards`, during an update, or as Note [Writes between
+passes] says.
 """
 
+import mmap
+import os
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,20 +20,36 @@ from zerocore.comm.collectives import Collectives, Handle
 from zerocore.comm.gloo import GlooCollectives, start_in_buffer, unsent_range
 from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.comm.order import Order
-from zerocore.comm.shared_memory.arena import ArenaFile, map_end_to_end, own_arena, view
+from zerocore.comm.shared_memory.arena import map_end_to_end, own_arena, view
+from zerocore.comm.shared_memory.link import HostLink
 from zerocore.comm.world import Ranks
 from zerocore.op_builder import Part, ops_for
+from zerocore.torch_internals import has_views
 
 
 @dataclass
 class _Registered:
     buffer: torch.Tensor
+    name: tuple[Ranks, Hashable]  # The same on all ranks.
+    owner: weakref.ref[Collectives]
     offsets: dict[int, int]  # Of each rank's buffer of the same name, in its arena.
     mapped: torch.Tensor | None = None  # All of them end to end, copy-on-write.
 
 
-# By address. Peers may read these at any time, so they outlive an engine that was never closed.
+# By address. Peers may read these at any time, so those of an engine that was never closed stay
+# until the next registration finds that all ranks have dropped it.
 _registered: dict[int, _Registered] = {}
+
+
+def _part_mappings_from_shards() -> None:
+    """A forked child must not see the shards change under a bucket that is unsharded now."""
+    for registered in _registered.values():
+        if registered.mapped is not None and has_views(registered.mapped):
+            registered.mapped.view(torch.uint8).numpy()[:: mmap.PAGESIZE] += 0
+            registered.mapped = None
+
+
+os.register_at_fork(before=_part_mappings_from_shards)
 
 
 class SharedMemoryCollectives(GlooCollectives):
@@ -42,10 +62,10 @@ class SharedMemoryCollectives(GlooCollectives):
         self,
         order: Order,
         process_groups: Mapping[Ranks, dist.ProcessGroup],
-        arenas: Mapping[int, ArenaFile],
+        link: HostLink,
     ) -> None:
         super().__init__(order, process_groups)
-        self._arenas = arenas
+        self._arenas, self.passes = link.arenas, link.passes
         self._addresses: list[int] = []
 
     def through_backend(self) -> Collectives:
@@ -94,16 +114,25 @@ class SharedMemoryCollectives(GlooCollectives):
 
     def register_shards(self, call: str, shards: Mapping[Hashable, torch.Tensor]) -> None:
         mine = {name: own_arena().offset_of(shard) for name, shard in shards.items()}
-        by_rank = self.order.all_gather_object(call, mine)
+        alive = [each.name for each in _registered.values() if each.owner() is not None]
+        reports = self.order.all_gather_object(call, (mine, alive))
+        by_rank = {rank: theirs for rank, (theirs, _) in reports.items()}
         self.unregister_shards()
+        in_use = {name for _, names in reports.values() for name in names}
+        for address, each in list(_registered.items()):
+            if each.name[0] == self.order.ranks and each.name not in in_use:
+                del _registered[address]
         for name, shard in shards.items():
             offsets = {rank: theirs[name] for rank, theirs in by_rank.items() if name in theirs}
-            _registered[shard.data_ptr()] = _Registered(shard, offsets)
+            _registered[shard.data_ptr()] = _Registered(
+                shard, (self.order.ranks, name), weakref.ref(self), offsets
+            )
             self._addresses.append(shard.data_ptr())
 
     @contextmanager
     def writing_shards(self, call: str) -> Iterator[None]:
         self.barrier(call)
+        own_arena().drop_snapshot()
         yield
         self.barrier(call)
 

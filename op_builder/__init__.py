@@ -18,6 +18,7 @@ from zerocore.op_builder.builders import (
     SumSquaresBuilder,
 )
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
+from zerocore.op_builder.quantized import Quantized
 from zerocore.op_builder.split_master import SplitMaster
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "PackBuilder",
     "Part",
     "Probe",
+    "Quantized",
     "ScaleBuilder",
     "SplitMaster",
     "SumSquaresBuilder",

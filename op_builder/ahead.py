@@ -6,7 +6,7 @@ import torch
 
 from zerocore.op_builder import tables
 from zerocore.op_builder.builders import PackBuilder
-from zerocore.op_builder.interface import AdamSegment, AdamSettings
+from zerocore.op_builder.interface import AdamSettings
 
 _SETTINGS = AdamSettings(lr=0, beta1=0, beta2=0, eps=1, weight_decay=0, decoupled=True)
 
@@ -14,28 +14,22 @@ _SETTINGS = AdamSettings(lr=0, beta1=0, beta2=0, eps=1, weight_decay=0, decouple
 def compile_ahead(
     device: torch.device,
     dtypes: Iterable[tuple[torch.dtype, torch.dtype, torch.dtype]],
-    splits_masters: bool = False,
+    adam_variants: Iterable[tables.AdamVariant],
 ) -> None:
     """Run each variant that a step needs on one element, so that backward does not compile.
 
     `dtypes` has, for each bucket, that of its weights, and those in which its gradients are sent
-    and added up. `splits_masters` says that some have a split master. This does nothing on a
-    device without Triton kernels.
+    and added up. This does nothing on a device without Triton kernels.
     """
     builder = PackBuilder(device)
     if not builder.target.is_gpu or not builder.is_compatible():
         return
     ops = builder.choose().ops
     for variant in dict.fromkeys(dtypes):
-        weight, sent, summed, master, exp_avg, exp_avg_sq = (
-            torch.zeros(1, dtype=dtype, device=device) for dtype in (*variant, *[torch.float32] * 3)
-        )
+        weight, sent, summed = (torch.zeros(1, dtype=dtype, device=device) for dtype in variant)
         ops.pack(sent, [0], [weight], 1.0)
         ops.pack(summed, [0], [weight], 1.0)  # For micro-batches that are added up locally.
         ops.sum_squares([summed])
         ops.scale([summed], 1.0)
-        copy = weight if weight.dtype in tables.DTYPES[1:] else None
-        segments = [AdamSegment(master, summed, exp_avg, exp_avg_sq, copy, 1)]
-        if splits_masters and weight.dtype is torch.bfloat16:
-            segments.append(segments[0]._replace(master=master.short(), ties=master.byte()))
-        ops.adam(segments, _SETTINGS, 1.0)
+    segments = (tables.zero_segment(each, 1, device) for each in dict.fromkeys(adam_variants))
+    ops.adam(list(segments), _SETTINGS, 1.0)

@@ -34,6 +34,7 @@ class OpBuilder:
     BUILD_VAR: ClassVar[str]  # Set to 1, it turns a fallback into an error.
     OP: ClassVar[str]  # The field of Ops.
     HAS_GPU_KERNEL: ClassVar[bool] = True
+    GPU_SOURCE: ClassVar[str] = "triton_kernels.py"
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or get_accelerator().device()
@@ -45,7 +46,7 @@ class OpBuilder:
     def sources(self) -> list[str]:
         if self.target.is_host:
             return [str(host_library.SOURCE)]
-        return [str(Path(__file__).with_name("triton_kernels.py"))] * self.HAS_GPU_KERNEL
+        return [str(Path(__file__).with_name(self.GPU_SOURCE))] * self.HAS_GPU_KERNEL
 
     def include_paths(self) -> list[str]:
         return [str(host_library.SOURCE_DIRECTORY)] if self.target.is_host else []
@@ -105,6 +106,7 @@ class FusedAdamBuilder(OpBuilder):
     NAME = "fused_adam"
     OP = "adam"
     BUILD_VAR = "DS_BUILD_FUSED_ADAM"
+    GPU_SOURCE = "triton_adam.py"
 
 
 class CPUAdamBuilder(FusedAdamBuilder):

@@ -15,7 +15,7 @@ from zerocore.op_builder.interface import AdamSegment, AdamSettings, Part, Probe
 
 _CHUNK = 1 << 16  # kChunk in csrc/loops.h
 _HOST = torch.device("cpu")
-_code = tables.DTYPES.index
+_code = tables.STORED_DTYPES.index
 
 
 class HostOps:
@@ -24,7 +24,7 @@ class HostOps:
         common: list[Any] = [c_void_p, c_int64, c_int, c_int]
         library.zerocore_sum_squares.argtypes = [*common, c_void_p]
         library.zerocore_scale.argtypes = [*common, c_float]
-        library.zerocore_adam.argtypes = [*common, c_int, c_bool, c_void_p]
+        library.zerocore_adam.argtypes = [*common, c_int, c_int, c_int, c_void_p]
         parts: list[Any] = [c_int, c_void_p, c_int]
         library.zerocore_accumulate.argtypes = [*common, c_void_p, *parts, c_int, c_float, c_bool]
         library.zerocore_pack.argtypes = [*common, c_int, c_float]
@@ -54,9 +54,9 @@ class HostOps:
         reference.adam(left_over, settings, grad_multiplier)
         values = tables.AdamConstants.of(settings, grad_multiplier)
         constants = (c_float * len(values))(*values)
-        for (grad, weight, is_split), table in by_variant.items():
-            codes = _code(grad), _code(weight or torch.float32)
-            self._library.zerocore_adam(*_work(table), *codes, is_split, constants)
+        for variant, table in by_variant.items():
+            codes = (_code(dtype or torch.float32) for dtype in variant)
+            self._library.zerocore_adam(*_work(table), *codes, constants)
 
     def accumulate(self, total: Tensor, parts: Sequence[Part], overwrite: bool) -> Probe:
         tensors = [part for part in parts if not isinstance(part, Unpacked)]

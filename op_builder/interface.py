@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from zerocore.errors import UsageError
 from zerocore.op_builder.columns import Columns
+from zerocore.op_builder.rounding import BLOCK
 
 #: A scalar that is not finite if some element of a gradient was not. `math.isfinite` reads it.
 Probe = Tensor | float
@@ -32,15 +33,31 @@ Part = Tensor | Unpacked
 
 
 class AdamSegment(NamedTuple):
-    """A run of elements that share a step count: flat, contiguous tensors of one length."""
+    """A run of elements that share a step count: flat, contiguous tensors of one length.
 
-    master: Tensor  # fp32, like the moments. With `ties`, the int16 remainder of a bf16 `weight`.
+    Adam rounds whatever it stores in under 32 bits as in Note [Stochastic rounding], but `weight`.
+    """
+
+    master: Tensor  # fp32, or bf16 without a `weight`. With `ties`, a bf16 `weight`'s remainder.
     grad: Tensor  # fp32, bf16 or fp16. Only read.
-    exp_avg: Tensor
+    exp_avg: Tensor  # Both are fp32 or bf16. With `scales`, they are int8 and uint8 codes.
     exp_avg_sq: Tensor
     weight: Tensor | None  # The bf16 or fp16 copy of `master`, to be written.
     step: int  # Of this update, counted from 1.
     ties: Tensor | None = None  # A bit for each element; see Note [Split master].
+    scales: tuple[Tensor, Tensor] | None = None  # Each moment's; see Note [8-bit moments].
+    start: int = 0  # The first element's index in its parameter: a multiple of the block.
+
+    def cut(self, start: int, stop: int) -> "AdamSegment":
+        """Views of some elements. `start` is a multiple of the block."""
+
+        def part(tensor: Any, covers: int = 1) -> Any:
+            return None if tensor is None else tensor[start // covers : -(-stop // covers)]
+
+        scales = self.scales and (part(self.scales[0], BLOCK), part(self.scales[1], BLOCK))
+        master, grad, exp_avg, exp_avg_sq, weight = map(part, self[:5])
+        rest = self.step, part(self.ties, 8), scales, self.start + start
+        return AdamSegment(master, grad, exp_avg, exp_avg_sq, weight, *rest)
 
 
 @dataclass(frozen=True)

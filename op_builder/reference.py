@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from zerocore.op_builder import rounding
 from zerocore.op_builder.columns import Columns
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Ops, Part, Probe, Unpacked
+from zerocore.op_builder.quantized import Quantized
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
 
 # Elements at a time, which bounds the temporaries however large a shard is.
@@ -41,28 +43,57 @@ def scale(tensors: Sequence[Tensor], multiplier: float) -> None:
 def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float) -> None:
     """One step of torch.optim.Adam or AdamW on `grad * grad_multiplier`, then the 16-bit copy."""
     for segment in segments:
-        step_size, root_correction = settings.corrections(segment.step)
-        pieces = _pieces(*(tensor for tensor in segment[:5] if tensor is not None))
-        for index, (master, grad, exp_avg, exp_avg_sq, *weight) in enumerate(pieces):
-            split = None
-            if segment.ties is not None:
-                split = SplitMaster(weight[0], master, segment.ties.split(_PIECE // 8)[index])
-                master = split.join()
-            elif weight and settings.adopt_weight_edits:
-                follow_edits(master, weight[0])
-            grad = grad.to(master.dtype) * grad_multiplier
-            if settings.weight_decay and settings.decoupled:
-                master.mul_(1 - settings.lr * settings.weight_decay)
-            elif settings.weight_decay:
-                grad.add_(master, alpha=settings.weight_decay)
-            exp_avg.lerp_(grad, 1 - settings.beta1)
-            exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
-            denominator = exp_avg_sq.sqrt().div_(root_correction).add_(settings.eps)
-            master.addcdiv_(exp_avg, denominator, value=-step_size)
-            if split:
-                split.write(master)
-            elif weight:
-                weight[0].copy_(master)
+        if (length := len(segment.master)) <= _PIECE:
+            _adam(segment, settings, grad_multiplier)
+            continue
+        for start in range(0, length, _PIECE):
+            _adam(segment.cut(start, start + _PIECE), settings, grad_multiplier)
+
+
+def _adam(segment: AdamSegment, settings: AdamSettings, grad_multiplier: float) -> None:
+    step_size, root_correction = settings.corrections(segment.step)
+    stored: list[Tensor | Quantized] = [segment.master, segment.exp_avg, segment.exp_avg_sq]
+    if segment.scales is not None:
+        stored[1:] = map(Quantized, (segment.exp_avg, segment.exp_avg_sq), segment.scales)
+    weight, split = segment.weight, None
+    if weight is not None and segment.ties is not None:
+        split = SplitMaster(weight, segment.master, segment.ties)
+        stored[0] = split.join()
+    master, exp_avg, exp_avg_sq = wide = [*map(_widened, stored)]
+    if weight is not None and not split and settings.adopt_weight_edits:
+        follow_edits(master, weight)
+
+    grad = segment.grad.to(master.dtype) * grad_multiplier
+    if settings.weight_decay and settings.decoupled:
+        master.mul_(1 - settings.lr * settings.weight_decay)
+    elif settings.weight_decay:
+        grad.add_(master, alpha=settings.weight_decay)
+    exp_avg.lerp_(grad, 1 - settings.beta1)
+    exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+    denominator = exp_avg_sq.sqrt().div_(root_correction).add_(settings.eps)
+    master.addcdiv_(exp_avg, denominator, value=-step_size)
+
+    _round_back(stored, wide, rounding.noise_seed(segment.start, segment.step))
+    if split:
+        split.write(master)
+    elif weight is not None:
+        weight.copy_(master)
+
+
+def _widened(stored: Tensor | Quantized) -> Tensor:
+    if isinstance(stored, Quantized):
+        return stored.decode()
+    return stored.float() if stored.dtype is torch.bfloat16 else stored
+
+
+def _round_back(stored: Sequence[Tensor | Quantized], wide: Sequence[Tensor], seed: int) -> None:
+    """Store those of the master and the two moments that were widened."""
+    factors = rounding.MASTER_FACTOR, rounding.MOMENT_FACTOR, rounding.MOMENT_FACTOR
+    for target, values, factor in zip(stored, wide, factors, strict=True):
+        if isinstance(target, Quantized):
+            target.write(values, rounding.noise_for(values, seed, factor))
+        elif target is not values:
+            target.copy_(rounding.to_bfloat16(values, rounding.noise_for(values, seed, factor)))
 
 
 @torch.no_grad()

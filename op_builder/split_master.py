@@ -30,7 +30,8 @@ class SplitMaster(NamedTuple):
 
     def cut(self, start: int, stop: int) -> "SplitMaster":
         """Views of some elements. `start` is a multiple of 8."""
-        ties = self.ties[tie_bytes(slice(start, stop))]
+        assert start % 8 == 0
+        ties = self.ties[start // 8 : -(-stop // 8)]
         return SplitMaster(self.weight[start:stop], self.remainder[start:stop], ties)
 
     def join(self) -> Tensor:
@@ -66,12 +67,6 @@ def follow_edits(master: Tensor, weight: Tensor) -> None:
     # Edits are rare and `where` is slow on the host. On a device the test would be a wait.
     if master.device.type != "cpu" or not torch.equal(weight, rounded):
         torch.where(weight != rounded, weight, master, out=master)
-
-
-def tie_bytes(elements: slice) -> slice:
-    """The bytes of `ties` for these elements, the first of which is a multiple of 8."""
-    assert elements.start % 8 == 0
-    return slice(elements.start // 8, -(-elements.stop // 8))
 
 
 # These two treat eight flags as one little-endian int64, which one product moves all at once.

@@ -17,13 +17,30 @@ from torch import Tensor
 
 from zerocore.errors import UsageError
 from zerocore.op_builder.interface import AdamSegment, AdamSettings, Unpacked
+from zerocore.op_builder.quantized import CODE_DTYPES
+from zerocore.op_builder.rounding import BLOCK, noise_seed
 
-# In the order of the C++ enum DType.
+
+class AdamVariant(NamedTuple):
+    """The dtypes of a segment's tensors. An int16 master is split, and int8 moments are codes."""
+
+    grad: torch.dtype
+    master: torch.dtype
+    weight: torch.dtype | None
+    moments: torch.dtype
+
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# The dtypes of the gradient and of the 16-bit copy, if any, and whether the master is split.
-AdamVariant = tuple[torch.dtype, torch.dtype | None, bool]
-ADAM_VARIANTS = [(grad, weight, False) for grad in DTYPES for weight in (None, *DTYPES[1:])]
-ADAM_VARIANTS += [(grad, torch.bfloat16, True) for grad in DTYPES]
+# In the order of the C++ enum DType.
+STORED_DTYPES = (*DTYPES, torch.int16, torch.int8)
+_MASTERS = [(torch.float32, weight) for weight in (None, *DTYPES[1:])]
+_MASTERS += [(torch.int16, torch.bfloat16), (torch.bfloat16, None)]
+ADAM_VARIANTS = [
+    AdamVariant(grad, master, weight, moments)
+    for moments in (torch.float32, torch.bfloat16, torch.int8)
+    for master, weight in _MASTERS
+    for grad in DTYPES
+]
 PACK_VARIANTS = [(target, source) for target in DTYPES for source in DTYPES]
 
 
@@ -98,7 +115,23 @@ def sum_table(total: Tensor, part: Unpacked, chunk: int) -> Table | None:
 
 def adam_variant(segment: AdamSegment) -> AdamVariant:
     weight = None if segment.weight is None else segment.weight.dtype
-    return segment.grad.dtype, weight, segment.ties is not None
+    return AdamVariant(segment.grad.dtype, segment.master.dtype, weight, segment.exp_avg.dtype)
+
+
+def zero_segment(variant: AdamVariant, length: int, device: torch.device) -> AdamSegment:
+    """A segment of this variant for the first step, with all its tensors zero."""
+
+    def zeros(dtype: torch.dtype, covers: int = 1) -> Tensor:
+        return torch.zeros(-(-length // covers), dtype=dtype, device=device)
+
+    grad, master, weight, moments = variant
+    first, second = map(zeros, CODE_DTYPES if moments is torch.int8 else (moments, moments))
+    segment = AdamSegment(zeros(master), zeros(grad), first, second, weight and zeros(weight), 1)
+    if master is torch.int16:
+        segment = segment._replace(ties=zeros(torch.uint8, 8))
+    if moments is torch.int8:
+        segment = segment._replace(scales=(zeros(torch.uint8, BLOCK), zeros(torch.uint8, BLOCK)))
+    return segment
 
 
 def adam_tables(
@@ -106,14 +139,14 @@ def adam_tables(
 ) -> tuple[dict[AdamVariant, Table], list[AdamSegment]]:
     """Tables by variant, and the segments left over.
 
-    A row holds length, first chunk, the six addresses in AdamSegment's order, and as doubles the
-    step size and the inverse of the root correction.
+    A row holds length, first chunk, the eight addresses in AdamSegment's order, the seed of the
+    rounding, and as doubles the step size and the inverse of the root correction.
     """
     cells: dict[AdamVariant, list[int]] = defaultdict(list)
     factors_of_step: dict[int, list[int]] = {}
     left_over = []
     for segment in segments:
-        master, grad, exp_avg, exp_avg_sq, weight, step, ties = segment
+        master, grad, exp_avg, exp_avg_sq, weight, step, ties, scales, start = segment
         length = master.numel()
         variant = adam_variant(segment)
         if not (
@@ -122,11 +155,9 @@ def adam_tables(
             and fits(exp_avg, length, device)
             and fits(exp_avg_sq, length, device)
             and (weight is None or fits(weight, length, device))
-            and (
-                ties is None or (fits(ties, -(-length // 8), device) and ties.dtype is torch.uint8)
-            )
-            and master.dtype is (torch.float32 if ties is None else torch.int16)
-            and exp_avg.dtype is exp_avg_sq.dtype is torch.float32
+            and (ties is None or _has_byte_for_each(8, ties, length, device))
+            and (ties is not None) == (variant.master is torch.int16)
+            and _are_moments(variant.moments, exp_avg_sq.dtype, scales, length, device)
             and (variant in cells or variant in ADAM_VARIANTS)
         ):
             left_over.append(segment)
@@ -138,8 +169,27 @@ def adam_tables(
             row = cells[variant]
             row += (length, 0, master.data_ptr(), grad.data_ptr(), exp_avg.data_ptr())
             row += (exp_avg_sq.data_ptr(), 0 if weight is None else weight.data_ptr())
-            row += (0 if ties is None else ties.data_ptr(), *factors_of_step[step])
-    return {variant: table_of(flat, 10, chunk) for variant, flat in cells.items()}, left_over
+            row.append(0 if ties is None else ties.data_ptr())
+            row += (0, 0) if scales is None else (scales[0].data_ptr(), scales[1].data_ptr())
+            row += (noise_seed(start, step), *factors_of_step[step])
+    return {variant: table_of(flat, 13, chunk) for variant, flat in cells.items()}, left_over
+
+
+def _are_moments(
+    first: torch.dtype,
+    second: torch.dtype,
+    scales: tuple[Tensor, Tensor] | None,
+    length: int,
+    device: torch.device,
+) -> bool:
+    if scales is None:
+        return first is second and first.is_floating_point
+    has_scales = all(_has_byte_for_each(BLOCK, each, length, device) for each in scales)
+    return has_scales and (first, second) == CODE_DTYPES
+
+
+def _has_byte_for_each(run: int, tensor: Tensor, length: int, device: torch.device) -> bool:
+    return fits(tensor, -(-length // run), device) and tensor.dtype is torch.uint8
 
 
 class AdamConstants(NamedTuple):

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from zerocore.accelerator import BuildTarget
-from zerocore.op_builder import tables, triton_columns, triton_kernels
+from zerocore.op_builder import tables, triton_adam, triton_columns, triton_kernels
 from zerocore.op_builder.triton_cache import own_cache
 from zerocore.op_builder.triton_ops import triton_dtype
 
@@ -69,9 +70,12 @@ def _dtype_variants(op: str, module: ModuleType = triton_kernels) -> Iterator[_V
 
 
 def _adam_variants() -> Iterator[_Variant]:
-    for grad, weight, is_split in tables.ADAM_VARIANTS:
-        constants = triton_dtype(grad), triton_dtype(weight), is_split
-        yield _Variant(triton_kernels.adam, _label(grad, weight) + ",split" * is_split, constants)
+    masters = {torch.int16: ",split", torch.bfloat16: ",bf16_master"}
+    moments = {torch.int8: ",int8_moments", torch.bfloat16: ",bf16_moments"}
+    for each in tables.ADAM_VARIANTS:
+        label = _label(each.grad, each.weight)
+        label += masters.get(each.master, "") + moments.get(each.moments, "")
+        yield _Variant(triton_adam.adam, label, tuple(map(triton_dtype, each)))
 
 
 def _label(*dtypes: Any) -> str:

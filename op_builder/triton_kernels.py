@@ -1,8 +1,8 @@
-"""The ops as Triton kernels. reference.py defines what they compute, tables.py their input.
+"""The ops as Triton kernels, but Adam. reference.py defines what they compute.
 
 A program handles one chunk of one segment. Where all its addresses are 16-byte aligned it takes
 whole blocks without a mask, which compiles to 128-bit loads and stores; a masked loop takes the
-rest. Sizes, addresses and step counts arrive in the table, so only dtypes cause a compile.
+rest. Sizes, addresses and steps arrive in a table from tables.py, so only dtypes cause a compile.
 """
 # Triton gives annotations a meaning of its own, and writes compile-time arguments in capitals.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -63,7 +63,7 @@ def _pointers(address, start, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
 def _widen(x):
     if x.dtype == tl.bfloat16:
         wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    elif x.dtype == tl.int16:
+    elif x.dtype.is_int():
         wide = x.to(tl.int32)
     else:
         wide = x.to(tl.float32)
@@ -173,114 +173,3 @@ def pack(table, count, probe, multiplier, TARGET: tl.constexpr, SOURCE: tl.const
         rest = _pack_range(addresses, multiplier, aligned, length, TARGET, SOURCE, MASKED)
         largest = tl.maximum(largest, rest)
     tl.atomic_max(probe, largest, sem="relaxed")  # Unlike a sum, the same in any order.
-
-
-@triton.jit
-def _follow_edits(master, weight, WEIGHT: tl.constexpr):
-    return tl.where(weight == _widen(_narrow(master, WEIGHT)), master, weight)
-
-
-@triton.jit
-def _tie_bytes(ties, start, end, BLOCK: tl.constexpr):
-    """Pointers to a block's bytes, and their mask."""
-    offsets = start // 8 + tl.arange(0, BLOCK // 8)
-    return ties.to(tl.pointer_type(tl.uint8)) + offsets, offsets * 8 < end
-
-
-@triton.jit
-def _join(weight, remainders, ties, start, end, BLOCK: tl.constexpr):
-    """See Note [Split master]."""
-    pointers, mask = _tie_bytes(ties, start, end, BLOCK)
-    tie = tl.load(pointers, mask=mask, other=0).to(tl.int32)[:, None] >> tl.arange(0, 8)[None, :]
-    remainder = _load(remainders, start, end, tl.int16, BLOCK)
-    remainder += tl.where(remainder == -0x8000, (tl.reshape(tie, [BLOCK]) & 1) << 16, 0)
-    return (weight.to(tl.int32, bitcast=True) + remainder).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _store_remainder(master, remainders, ties, start, end, BLOCK: tl.constexpr):
-    bits = master.to(tl.int32, bitcast=True)
-    _store(remainders, bits, start, end, tl.int16, BLOCK)
-    tie = tl.reshape(((bits & 0x1FFFF) == 0x8000).to(tl.int32), [BLOCK // 8, 8])
-    pointers, mask = _tie_bytes(ties, start, end, BLOCK)
-    tl.store(pointers, tl.sum(tie << tl.arange(0, 8)[None, :], 1).to(tl.uint8), mask=mask)
-
-
-@triton.jit
-def _adam_range(
-    addresses,
-    numbers,
-    start,
-    end,
-    GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,
-    SPLIT: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    masters, grads, exp_avgs, exp_avg_sqs, weights, ties = addresses
-    step_size, correction, constants = numbers
-    grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt = constants
-    while start < end:
-        grad = _load(grads, start, end, GRAD, BLOCK)
-        exp_avg = _load(exp_avgs, start, end, tl.float32, BLOCK)
-        exp_avg_sq = _load(exp_avg_sqs, start, end, tl.float32, BLOCK)
-        if SPLIT:
-            weight = _load(weights, start, end, WEIGHT, BLOCK)
-            master = _join(weight, masters, ties, start, end, BLOCK)
-            master = _follow_edits(master, weight, WEIGHT)
-        else:
-            master = _load(masters, start, end, tl.float32, BLOCK)
-            if WEIGHT != tl.float32 and adopt != 0:
-                master = _follow_edits(master, _load(weights, start, end, WEIGHT, BLOCK), WEIGHT)
-
-        grad *= grad_multiplier
-        grad = tl.where(l2 != 0, grad + l2 * master, grad)
-        exp_avg += one_minus_beta1 * (grad - exp_avg)
-        exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * grad * grad
-        denominator = tl.sqrt_rn(exp_avg_sq) * correction + eps
-        master = master * decay - tl.div_rn(step_size * exp_avg, denominator)
-
-        if SPLIT:
-            _store_remainder(master, masters, ties, start, end, BLOCK)
-        else:
-            _store(masters, master, start, end, tl.float32, BLOCK)
-        _store(exp_avgs, exp_avg, start, end, tl.float32, BLOCK)
-        _store(exp_avg_sqs, exp_avg_sq, start, end, tl.float32, BLOCK)
-        if WEIGHT != tl.float32:
-            _store(weights, master, start, end, WEIGHT, BLOCK)
-        start += BLOCK
-
-
-@triton.jit(do_not_specialize=["count"])
-def adam(
-    table,
-    count,
-    grad_multiplier,
-    one_minus_beta1,
-    beta2,
-    one_minus_beta2,
-    eps,
-    l2,
-    decay,
-    adopt,
-    GRAD: tl.constexpr,
-    WEIGHT: tl.constexpr,
-    SPLIT: tl.constexpr,
-):
-    """A WEIGHT of float32 stands for no 16-bit copy. With SPLIT the masters are remainders."""
-    row, begin, length = _locate(table, count, 10)
-    masters = _address(row + 2, begin, tl.int16 if SPLIT else tl.float32)
-    grads = _address(row + 3, begin, GRAD)
-    exp_avgs = _address(row + 4, begin, tl.float32)
-    exp_avg_sqs = _address(row + 5, begin, tl.float32)
-    weights = _address(row + 6, begin, WEIGHT)
-    ties = tl.load(row + 7) + begin // 8
-    step_size = tl.load(row + 8).to(tl.float64, bitcast=True).to(tl.float32)
-    correction = tl.load(row + 9).to(tl.float64, bitcast=True).to(tl.float32)
-
-    addresses = (masters, grads, exp_avgs, exp_avg_sqs, weights, ties)
-    constants = (grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt)
-    numbers = (step_size, correction, constants)
-    aligned = _aligned_length(masters | grads | exp_avgs | exp_avg_sqs | weights, length)
-    _adam_range(addresses, numbers, aligned * 0, aligned, GRAD, WEIGHT, SPLIT, ALIGNED)
-    _adam_range(addresses, numbers, aligned, length, GRAD, WEIGHT, SPLIT, MASKED)

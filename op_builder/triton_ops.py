@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from zerocore.op_builder import reference, tables, triton_kernels
+from zerocore.op_builder import reference, tables, triton_adam, triton_kernels
 from zerocore.op_builder.interface import AdamSegment, AdamSettings
 from zerocore.op_builder.triton_columns import TritonColumns
 from zerocore.op_builder.triton_launch import Launcher, OnFailure
@@ -61,9 +61,8 @@ class TritonOps:
         reference.adam(left_over, settings, grad_multiplier)
         constants = tables.AdamConstants.of(settings, grad_multiplier)
         for variant, table in by_variant.items():
-            grad, weight, is_split = variant
-            arguments = *constants, triton_dtype(grad), triton_dtype(weight), is_split
-            if not self._launch_adam(triton_kernels.adam, table, *arguments):
+            arguments = *constants, *map(triton_dtype, variant)
+            if not self._launch_adam(triton_adam.adam, table, *arguments):
                 done = set(map(id, left_over))
                 rest = [
                     s for s in segments if tables.adam_variant(s) == variant and id(s) not in done

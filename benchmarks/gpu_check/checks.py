@@ -33,7 +33,7 @@ def all_checks(gpus: int) -> list[Check]:
         for contender, run in (("zerocore", simulated.ours), ("FSDP2", simulated.fsdp2))
     ]
     return [
-        Check("kernels", "kernels", alone, ops.kernels),
+        Check("kernels", "kernels", alone, ops.kernels, seconds=360),
         Check("huge-tensor", "one huge tensor", alone, ops.huge_tensor),
         Check("parity-alone", "parity, one rank with no backend", alone, engine.parity),
         Check("collectives", "collectives", backend, engine.collectives),

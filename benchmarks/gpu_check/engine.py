@@ -95,6 +95,7 @@ def overflow_matrix(job: Job) -> Iterator[Finding]:
 
 def checkpoint(job: Job) -> Iterator[Finding]:
     configs = [plain.config_for(stage, zero=zero) for stage, zero in plain.PLACEMENTS]
+    configs.append(plain.config_for(3, data_types={"optimizer_state_dtype": "int8"}))
     cases = {
         _name(config): partial(_save_and_resume, config, Path(job.folder, f"checkpoint{index}"))
         for index, config in enumerate(_some(job, [*configs, zenflow.zenflow_config()], every=9))
@@ -110,6 +111,7 @@ def _some(job: Job, cases: Iterable, every: int) -> list:
 def _name(config: dict, *others: str) -> str:
     zero = config["zero_optimization"]
     features = [key for key in ("offload_optimizer", "offload_param", "zenflow") if key in zero]
+    features += config.get("data_types", {}).values()
     return ", ".join([f"stage {zero['stage']}", *features, *others])
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import zerocore
-from benchmarks import kernels, zenflow
+from benchmarks import kernels, state_speed, zenflow
 from benchmarks.gpu_check.findings import MEASURED, Finding, Job
 from benchmarks.training.workload import Workload, next_token_loss
 from tests.parity import PLACEMENTS
@@ -60,6 +60,8 @@ def kernel_speed(job: Job) -> Iterator[Finding]:
     yield Finding(MEASURED, bandwidths, "the norm against a copy")
     speed_up = _speed_up(times["zerocore"], times["Torch"])
     yield Finding(MEASURED, speed_up, "norm, clip, Adam and bf16 copy against torch's")
+    times = state_speed.measure("bf16, split master", elements, rounds)
+    yield Finding(MEASURED, _speed_up(times["int8"], times["fp32"]), "8-bit moments against fp32")
 
 
 def zenflow_speed(job: Job) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from unittest import mock
 
 import torch
@@ -16,6 +16,7 @@ from zerocore.op_builder import (
     OP_BUILDERS,
     AdamSegment,
     FusedAdamBuilder,
+    Quantized,
     SplitMaster,
     ops_for,
     reference,
@@ -45,7 +46,11 @@ def _kernels() -> Iterator[Finding]:
     assert choice.implementation != "torch", f"There are no kernels to check: {choice.reason}"
     implementations = ops_for(device), reference.ops(device)
     for variant, offset in itertools.product(tables.ADAM_VARIANTS, (0, 1)):
-        assert_close(*(_step(ops, *variant, offset) for ops in implementations))
+        squares, segments = zip(
+            *(_step(ops, variant, offset) for ops in implementations), strict=True
+        )
+        assert_close(*squares)
+        assert_rounded_alike(*segments)
     for dtype in tables.DTYPES:
         assert_close(*(_move_columns(ops, dtype) for ops in implementations))
     for (target, source), offset in itertools.product(tables.PACK_VARIANTS, (0, 1)):
@@ -65,7 +70,8 @@ def _huge_tensor(job: Job) -> Iterator[Finding]:
     def assert_repeats(huge: torch.Tensor, row: torch.Tensor) -> None:
         assert_close(tuple(huge.view(-1, PERIOD).aminmax(dim=0)), (row, row))
 
-    (row,) = _segments([PERIOD], torch.bfloat16, torch.bfloat16, offset=0)
+    variant = tables.AdamVariant(torch.bfloat16, torch.float32, torch.bfloat16, torch.float32)
+    row = random_segment(variant, PERIOD, accelerator.device())
     gradient = row.grad.repeat(rows)
     assert_close(ops.sum_squares([gradient]), rows * plain.sum_squares([row.grad]))
     ops.scale([gradient], 0.5)
@@ -96,40 +102,69 @@ def _random(length: int, dtype: torch.dtype, offset: int = 0) -> torch.Tensor:
     return torch.randn(offset + length, device=get_accelerator().device()).to(dtype)[offset:]
 
 
-def _segments(lengths, grad_dtype, weight_dtype, offset: int) -> list[AdamSegment]:
+def random_segment(
+    variant: tables.AdamVariant, length: int, device: torch.device, offset: int = 0
+) -> AdamSegment:
     """The same values at every call, starting `offset` elements after an aligned address."""
-    get_accelerator().manual_seed(0)
-    segments = []
-    for step, length in enumerate(lengths, start=1):
-        master, exp_avg, exp_avg_sq = (_random(length, torch.float32, offset) for _ in range(3))
-        grad = _random(length, grad_dtype, offset)
-        weight = weight_dtype and _random(length, weight_dtype, offset).copy_(master)
-        segments.append(AdamSegment(master, grad, exp_avg, exp_avg_sq.abs_(), weight, step))
-    return segments
+
+    def shifted(tensor):
+        return (
+            tensor.new_zeros(offset + len(tensor))[offset:] if torch.is_tensor(tensor) else tensor
+        )
+
+    segment = AdamSegment(*map(shifted, tables.zero_segment(variant, length, device)))
+    generator = torch.Generator(device).manual_seed(length)
+    master, grad, *moments = torch.randn(4, length, generator=generator, device=device)
+    moments[1].abs_()
+    segment.grad.copy_(grad)
+    if segment.ties is not None:
+        SplitMaster(segment.weight, segment.master, segment.ties).write(master)
+    else:
+        segment.master.copy_(master)
+        if segment.weight is not None:
+            segment.weight.copy_(master)
+    for stored, values in zip(_moments(segment), moments, strict=True):
+        stored.write(values) if segment.scales else stored.copy_(values)
+    return segment
 
 
-def _split(segment: AdamSegment, offset: int) -> AdamSegment:
-    length, weight = len(segment.master), segment.weight
-    remainder = weight.new_empty(offset + length, dtype=torch.int16)[offset:]
-    ties = weight.new_empty(-(-length // 8), dtype=torch.uint8)
-    SplitMaster(weight, remainder, ties).write(segment.master)
-    return segment._replace(master=remainder, ties=ties)
+def decoded(segment: AdamSegment) -> tuple[torch.Tensor, ...]:
+    """The master weights and both moments, in fp32."""
+    master = segment.master
+    if segment.ties is not None:
+        master = SplitMaster(segment.weight, master, segment.ties).join()
+    moments = (each.decode() if segment.scales else each.float() for each in _moments(segment))
+    return master.float(), *moments
 
 
-def _joined(segment: AdamSegment) -> AdamSegment:
-    master = SplitMaster(segment.weight, segment.master, segment.ties).join()
-    return segment._replace(master=master, ties=None)
+def assert_rounded_alike(actual: Sequence[AdamSegment], expected: Sequence[AdamSegment]) -> None:
+    """An error in fp32's last bit may tip a few elements of narrower state to their neighbour."""
+    spacings = {torch.bfloat16: 2**-7, torch.int8: 2**-3, torch.uint8: 2**-4}
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close((ours.grad, ours.weight), (theirs.grad, theirs.weight), equal_nan=True)
+        stored = ours.master, ours.exp_avg, ours.exp_avg_sq
+        for each, got, wanted in zip(stored, decoded(ours), decoded(theirs), strict=True):
+            rtol = spacings.get(each.dtype, 1.3e-6)
+            assert_close(got, wanted, rtol=rtol, atol=1e-5, equal_nan=True)
+            tipped = ~torch.isclose(got, wanted, rtol=1.3e-6, atol=1e-5, equal_nan=True)
+            assert tipped.sum() <= 1 + len(got) // 5000, f"{tipped.sum()} were rounded otherwise"
 
 
-def _step(ops, grad_dtype, weight_dtype, is_split: bool, offset: int) -> tuple:
-    segments = _segments(LENGTHS, grad_dtype, weight_dtype, offset)
-    if is_split:
-        segments = [_split(segment, offset) for segment in segments]
+def _moments(segment: AdamSegment) -> list:
+    moments = [segment.exp_avg, segment.exp_avg_sq]
+    return [*map(Quantized, moments, segment.scales)] if segment.scales else moments
+
+
+def _step(ops, variant: tables.AdamVariant, offset: int) -> tuple:
+    segments = [
+        random_segment(variant, length, get_accelerator().device(), offset)._replace(step=step)
+        for step, length in enumerate(LENGTHS, start=1)
+    ]
     gradients = [segment.grad for segment in segments]
     squares = ops.sum_squares(gradients)
     ops.scale(gradients, 0.5)
     ops.adam(segments, ADAMW, 0.3)
-    return squares, [*map(_joined, segments)] if is_split else segments
+    return squares, segments
 
 
 def _pack(ops, target: torch.dtype, source: torch.dtype, offset: int, value: float) -> tuple:

@@ -1,17 +1,14 @@
 // The ops for host memory, behind a plain C interface. reference.py defines what they compute.
 // Each takes a table of segments from tables.py, none of them empty, and the codes of its dtypes.
-#include <float.h>
 #include <math.h>
 
 #include <atomic>
 
+#include "adam.h"
 #include "columns.h"
 #include "loops.h"
-#include "split_master.h"
 
 namespace {
-
-enum DType { kFloat32, kBFloat16, kFloat16 };
 
 // Calls `work` with a value whose type is the one that `dtype` names.
 template <class Work>
@@ -33,21 +30,6 @@ struct PackSegment : Extent {
 struct SumSegment : Extent {
   int64_t offset;
   void* source;
-};
-
-struct AdamSegment : Extent {
-  void* master;
-  void* grad;
-  float* exp_avg;
-  float* exp_avg_sq;
-  void* weight;
-  uint8_t* ties;
-  double step_size, inverse_root_correction;
-};
-
-// In the order of tables.AdamConstants.
-struct AdamConstants {
-  float grad_multiplier, one_minus_beta1, beta2, one_minus_beta2, eps, l2, decay, adopt_edits;
 };
 
 // A float's square is exact in a double, and cannot overflow there.
@@ -123,55 +105,6 @@ bool pack(Target* target, const Source* source, float multiplier, Chunk chunk) {
   return is_clean(probe);
 }
 
-// A Weight of float stands for no 16-bit copy, and a Master of uint16_t for the remainder.
-template <class Grad, class Weight, class Master>
-void adam(const AdamSegment segment, const AdamConstants c, Chunk chunk) {
-  constexpr bool kHasCopy = sizeof(Weight) == 2, kIsSplit = sizeof(Master) == 2;
-  Master* masters = (Master*)segment.master;
-  const Grad* grads = (const Grad*)segment.grad;
-  Weight* weights = (Weight*)segment.weight;
-  const float step_size = segment.step_size, correction = segment.inverse_root_correction;
-
-  for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
-    prefetch(masters + at);
-    prefetch(grads + at);
-    prefetch(segment.exp_avg + at);
-    prefetch(segment.exp_avg_sq + at);
-    if constexpr (kHasCopy) prefetch(weights + at);
-
-    Floats master;
-    if constexpr (kIsSplit) {
-      master = load(SplitMaster{weights, masters, segment.ties}, at, lanes);
-    } else {
-      master = load(masters + at, lanes);
-      if (kHasCopy && c.adopt_edits) {
-        Floats weight = load(weights + at, lanes);
-        master = select(weight == rounded(master, Weight{}), master, weight);
-      }
-    }
-    Floats grad = load(grads + at, lanes) * c.grad_multiplier;
-    if (c.l2) grad += c.l2 * master;
-
-    Floats exp_avg = load(segment.exp_avg + at, lanes);
-    exp_avg += c.one_minus_beta1 * (grad - exp_avg);
-    // Without gradients a moment decays to a subnormal and stays there, slowing every later step.
-    exp_avg = select(magnitude(exp_avg) < FLT_MIN, Floats{}, exp_avg);
-    Floats exp_avg_sq = load(segment.exp_avg_sq + at, lanes);
-    exp_avg_sq = c.beta2 * exp_avg_sq + c.one_minus_beta2 * grad * grad;
-    Floats denominator = square_root(exp_avg_sq) * correction + c.eps;
-    master = master * c.decay - step_size * exp_avg / denominator;
-
-    store(segment.exp_avg + at, exp_avg, lanes);
-    store(segment.exp_avg_sq + at, exp_avg_sq, lanes);
-    if constexpr (kIsSplit) {
-      store(SplitMaster{weights, masters, segment.ties}, at, master, lanes);
-    } else {
-      store(masters + at, master, lanes);
-      if constexpr (kHasCopy) store(weights + at, master, lanes);
-    }
-  });
-}
-
 }  // namespace
 
 extern "C" {
@@ -194,15 +127,20 @@ void zerocore_scale(const Span* spans, int64_t count, int threads, int dtype, fl
 }
 
 void zerocore_adam(const AdamSegment* segments, int64_t count, int threads, int grad_dtype,
-                   int weight_dtype, bool is_split, const AdamConstants* constants) {
+                   int master_dtype, int weight_dtype, int moment_dtype,
+                   const AdamConstants* constants) {
   for_each_chunk(segments, count, threads, [=](Chunk chunk) {
-    const AdamSegment& segment = segments[chunk.segment];
-    with_type(grad_dtype, [&](auto grad) {
-      if (is_split) return adam<decltype(grad), BFloat16, uint16_t>(segment, *constants, chunk);
-      with_type(weight_dtype, [&](auto weight) {
-        adam<decltype(grad), decltype(weight), float>(segment, *constants, chunk);
-      });
-    });
+    auto run = [&](auto master, auto weight) {
+      using Master = decltype(master);
+      using Weight = decltype(weight);
+      auto kernel = moment_dtype == kInt8       ? Adam<Master, Weight, int8_t>::run
+                    : moment_dtype == kBFloat16 ? Adam<Master, Weight, BFloat16>::run
+                                                : Adam<Master, Weight, float>::run;
+      kernel(segments[chunk.segment], *constants, grad_dtype, chunk);
+    };
+    if (master_dtype == kInt16) return run(uint16_t{}, BFloat16{});
+    if (master_dtype == kBFloat16) return run(BFloat16{}, float{});
+    with_type(weight_dtype, [&](auto weight) { run(float{}, weight); });
   });
 }
 

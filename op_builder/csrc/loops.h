@@ -47,11 +47,12 @@ INLINE void prefetch(const void* at) { __builtin_prefetch((const char*)at + 2048
 
 // Calls `work(offset, lanes)` for each vector of the chunk, going through `kStreams` parts of it
 // side by side. A kernel with a single tensor needs several to keep enough loads in flight.
-template <int kStreams, class Work>
+// A larger `kWidth` gives it that many elements at a time.
+template <int kStreams, int kWidth = kLanes, class Work>
 INLINE void for_each_vector(Chunk chunk, Work work) {
-  const int64_t stride = (chunk.end - chunk.begin) / (kStreams * kLanes) * kLanes;
-  for (int64_t at = chunk.begin; at < chunk.begin + stride; at += kLanes)
-    for (int stream = 0; stream < kStreams; ++stream) work(at + stream * stride, kLanes);
-  for (int64_t at = chunk.begin + kStreams * stride; at < chunk.end; at += kLanes)
-    work(at, chunk.end - at < kLanes ? chunk.end - at : kLanes);
+  const int64_t stride = (uint64_t)(chunk.end - chunk.begin) / (kStreams * kWidth) * kWidth;
+  for (int64_t at = chunk.begin; at < chunk.begin + stride; at += kWidth)
+    for (int stream = 0; stream < kStreams; ++stream) work(at + stream * stride, kWidth);
+  for (int64_t at = chunk.begin + kStreams * stride; at < chunk.end; at += kWidth)
+    work(at, chunk.end - at < kWidth ? chunk.end - at : kWidth);
 }

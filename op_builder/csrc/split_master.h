@@ -30,7 +30,7 @@ INLINE Floats load(SplitMaster from, int64_t at, int lanes) {
   ShortBits remainder = {};
   memcpy(&remainder, from.remainders + at, lanes * sizeof *from.remainders);
   Floats weight = load(from.weights + at, lanes);
-  Floats master = (Floats)((Bits)weight + (widen(remainder) ^ 0x8000) - 0x8000);  // Sign-extended.
+  Floats master = (Floats)((Bits)weight + widen_signed(remainder));
   if (__builtin_expect(!is_special(master), 1)) return master;
 
   Bits carries = {};

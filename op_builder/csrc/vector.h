@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 #include <string.h>
+
+#include <utility>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -21,9 +23,13 @@ constexpr int kLanes = 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Pairs __attribute__((vector_size(4 * kLanes)));  // Two for each lane.
 typedef uint16_t ShortBits __attribute__((vector_size(2 * kLanes)));
 typedef float HalfOfFloats __attribute__((vector_size(2 * kLanes)));
 typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+
+enum DType { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
@@ -34,12 +40,28 @@ INLINE Vector select(Mask mask, Vector if_set, Vector otherwise) {
   return mask ? if_set : otherwise;
 }
 
+template <class Vector>
+INLINE Vector minimum(Vector x, Vector y) { return x < y ? x : y; }
+template <class Vector>
+INLINE Vector maximum(Vector x, Vector y) { return x > y ? x : y; }
+
+// The vector with `value(lane)` in each lane. Compilers make a constant or a shuffle of it.
+template <class Value, int... kLane>
+INLINE Bits lanes_of(Value value, std::integer_sequence<int, kLane...>) {
+  return Bits{value(kLane)...};
+}
+template <class Value>
+INLINE Bits lanes_of(Value value) {
+  return lanes_of(value, std::make_integer_sequence<int, kLanes>{});
+}
+
 INLINE Floats magnitude(Floats x) { return (Floats)((Bits)x & 0x7FFFFFFF); }
 
 #if defined(__AVX512F__)
 INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE Doubles to_doubles(HalfOfFloats x) { return _mm512_cvtps_pd(x); }
 INLINE Bits widen(ShortBits x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Bits widen_signed(ShortBits x) { return (Bits)_mm512_cvtepi16_epi32((__m256i)x); }
 INLINE ShortBits narrow(Bits x) { return (ShortBits)_mm512_cvtepi32_epi16((__m512i)x); }
 INLINE Floats decode(ShortBits x, Float16) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE ShortBits encode(Floats x, Float16) { return (ShortBits)_mm512_cvtps_ph(x, 0); }
@@ -47,6 +69,7 @@ INLINE ShortBits encode(Floats x, Float16) { return (ShortBits)_mm512_cvtps_ph(x
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE Doubles to_doubles(HalfOfFloats x) { return _mm256_cvtps_pd(x); }
 INLINE Bits widen(ShortBits x) { return (Bits)_mm256_cvtepu16_epi32((__m128i)x); }
+INLINE Bits widen_signed(ShortBits x) { return (Bits)_mm256_cvtepi16_epi32((__m128i)x); }
 INLINE ShortBits narrow(Bits x) {
   __m128i low = _mm256_castsi256_si128((__m256i)x), high = _mm256_extracti128_si256((__m256i)x, 1);
   return (ShortBits)_mm_packus_epi32(low, high);
@@ -60,6 +83,7 @@ INLINE Floats square_root(Floats x) {
 }
 INLINE Doubles to_doubles(HalfOfFloats x) { return __builtin_convertvector(x, Doubles); }
 INLINE Bits widen(ShortBits x) { return __builtin_convertvector(x, Bits); }
+INLINE Bits widen_signed(ShortBits x) { return (widen(x) ^ 0x8000) - 0x8000; }
 INLINE ShortBits narrow(Bits x) { return __builtin_convertvector(x, ShortBits); }
 
 INLINE Floats decode(ShortBits x, Float16) {

@@ -10,12 +10,24 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from zerocore.cli import report
-from zerocore.op_builder import AdamSegment, AdamSettings, triton_compile, triton_kernels
+from zerocore.op_builder import (
+    AdamSegment,
+    AdamSettings,
+    triton_adam,
+    triton_compile,
+    triton_kernels,
+)
 from zerocore.op_builder.triton_ops import TritonOps
 
 # 128-bit accesses that a thread needs for its eight elements of a tensor.
 ACCESSES = {"fp32": 2, "bf16": 1, "fp16": 1}
+# Of the variants with narrower state, since all would take a minute. Eight codes are only 64 bits.
+NARROW = {
+    "adam[fp32,bf16,split,int8_moments]": (4, 2),
+    "adam[bf16,bf16_master,bf16_moments]": (4, 3),
+}
 INTERPRETED = ["test_kernels.py", "test_pack.py", "test_split_master.py", "test_triton_fallback.py"]
+INTERPRETED.append("test_narrow_state.py")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -27,7 +39,7 @@ def interpreted_run(start_python):
 
 def expected_accesses():
     """Loads and stores in the main loop of each variant."""
-    expected = {}
+    expected = dict(NARROW)
     for dtype, count in ACCESSES.items():
         expected[f"sum_squares[{dtype}]"] = (count, 0)
         expected[f"scale[{dtype}]"] = (count, count)
@@ -39,7 +51,13 @@ def expected_accesses():
     return expected
 
 
-def test_every_access_of_the_main_loops_is_128_bits_and_nothing_spills(capsys):
+def is_expected(variant):
+    return f"adam[{variant.label}]" in expected_accesses()
+
+
+def test_every_access_of_the_main_loops_is_128_bits_and_nothing_spills(capsys, monkeypatch):
+    variants = [each for each in triton_compile._adam_variants() if is_expected(each)]
+    monkeypatch.setattr(triton_compile, "_adam_variants", lambda: variants)
     assert report.main(["--compile", "sm_90"]) == 0
     line = r"sm_90 +(\S+) +ok .* spilled bytes 0, 128-bit loads (\d+), 128-bit stores (\d+)"
     found = re.findall(line, capsys.readouterr().out)
@@ -67,7 +85,7 @@ def test_a_misspelt_architecture_is_refused(capsys):
 
 @pytest.mark.parametrize("op", ["sum_squares", "scale", "adam", "pack"])
 def test_one_launch_a_call_and_one_compile_for_all_sizes_steps_and_rates(op, monkeypatch):
-    kernel = getattr(triton_kernels, op)
+    kernel = getattr(triton_adam if op == "adam" else triton_kernels, op)
     backend = make_backend(GPUTarget("cuda", 90, 32))
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     keys = []  # What Triton would look up in its cache of compiled kernels.

@@ -20,11 +20,13 @@ from zerocore.op_builder import (
     compile_ahead,
     ops_for,
     reference,
+    triton_adam,
     triton_columns,
     triton_kernels,
 )
 from zerocore.op_builder.columns import ColumnMap, ColumnSegment, Strip
 from zerocore.op_builder.host_library import BuildError
+from zerocore.op_builder.tables import AdamVariant
 from zerocore.op_builder.triton_ops import TritonOps
 
 pytestmark = pytest.mark.skipif(
@@ -54,7 +56,8 @@ def watch(monkeypatch):
     """Lists a kernel's launches, and makes them fail after the first few."""
 
     def start(name, fails_after=None):
-        kernel = getattr(triton_columns if "column" in name else triton_kernels, name)
+        modules = triton_kernels, triton_adam, triton_columns
+        (kernel,) = (getattr(module, name) for module in modules if hasattr(module, name))
         launches, run = [], kernel.run
 
         def watched(*arguments, **options):
@@ -164,13 +167,17 @@ def test_only_a_variants_first_launch_changes_the_cache(ops, watch, monkeypatch,
 
 def test_compile_ahead_launches_the_variants_of_a_step(ops, watch):
     launches = {name: watch(name) for name in ("pack", "sum_squares", "scale", "adam")}
-    compile_ahead(HOST, [(BF16, FP16, FP32)] * 2)
+    compile_ahead(HOST, [(BF16, FP16, FP32)] * 2, [AdamVariant(FP32, FP32, BF16, FP32)] * 2)
     assert {name: [dtypes for dtypes, _ in each] for name, each in launches.items()} == {
         "pack": [("fp16", "bf16"), ("fp32", "bf16")],
         "sum_squares": [("fp32",)],
         "scale": [("fp32",)],
-        "adam": [("fp32", "bf16")],
+        "adam": [("fp32", "fp32", "bf16", "fp32")],
     }
-    compile_ahead(HOST, [(BF16, BF16, BF16), (FP16, FP16, FP32)], splits_masters=True)
+    variants = [
+        AdamVariant(BF16, torch.int16, BF16, torch.int8),
+        AdamVariant(FP32, BF16, None, BF16),
+    ]
+    compile_ahead(HOST, [], variants)
     adams = [dtypes for dtypes, _ in launches["adam"][1:]]
-    assert adams == [("bf16", "bf16"), ("bf16", "bf16"), ("fp32", "fp16")]
+    assert adams == [("bf16", "int16", "bf16", "int8"), ("fp32", "bf16", "fp32", "bf16")]

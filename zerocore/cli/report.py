@@ -116,7 +116,7 @@ def _compile(targets: list[BuildTarget]) -> int:
                 is_good = (kernel.wide_loads or kernel.is_scattered) and not kernel.spilled_bytes
                 detail = "\n" + textwrap.indent(kernel.error, "    ") if kernel.error else figures
                 status = "ok" if is_good else "FAILED"
-                print(f"{target!s:7} {kernel.name:25} {status:7} {detail}", flush=True)
+                print(f"{target!s:7} {kernel.name:36} {status:7} {detail}", flush=True)
                 if not is_good:
                     failed.append(f"{kernel.name} for {target}")
     print(f"Failed: {', '.join(failed)}" if failed else "Every kernel compiled.")

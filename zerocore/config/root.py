@@ -72,7 +72,9 @@ class Config(Section):
     fp16: Fp16Config = works(Fp16Config(), "Half precision with loss scaling.")
     bf16: Bf16Config = works(Bf16Config(), "Half precision without loss scaling.", "bfloat16")
     torch_autocast: AutocastConfig = works(AutocastConfig(), "Mixed precision by PyTorch's rules.")
-    data_types: DataTypesConfig = works(DataTypesConfig(), "Dtypes of gradients and buffers.")
+    data_types: DataTypesConfig = works(
+        DataTypesConfig(), "Dtypes of gradients, state and buffers."
+    )
     optimizer: OptimizerConfig | None = works(
         None, "The optimizer, unless one is passed to `initialize`."
     )

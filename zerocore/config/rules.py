@@ -8,11 +8,12 @@ from zerocore.config.survey import Outcome, Survey
 
 # Each offload section, with its older switch and the first stage that has such state to move.
 _OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
+BF16_STATE_KEYS = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
 
 
 def apply_rules(config: Config, survey: Survey) -> Config:
     """The config as the engine should see it. Conflicts and idle keys go into the survey."""
-    config = _settle_offload(config, survey)
+    config = _settle_bf16(_settle_offload(config, survey), survey)
     _note_missed_hints(config, (), survey)
     for name, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
         if section is not None and section.canonical_type(section.type) is None:
@@ -46,6 +47,17 @@ def _settle_offload(config: Config, survey: Survey) -> Config:
     return config.model_copy(update={"zero_optimization": zero})
 
 
+def _settle_bf16(config: Config, survey: Survey) -> Config:
+    """Switch off the keys that only training in bf16 has."""
+    if config.bf16.enabled:
+        return config
+    idle = [name for name in BF16_STATE_KEYS if getattr(config.bf16, name)]
+    for name in idle:
+        survey.judge(("bf16", name), Outcome.NO_EFFECT, "No effect, since bf16.enabled is false.")
+    bf16 = config.bf16.model_copy(update=dict.fromkeys(idle, False))
+    return config.model_copy(update={"bf16": bf16})
+
+
 def _note_missed_hints(section: Section, path: tuple[str, ...], survey: Survey) -> None:
     for name, value in section:
         key = section.key(name)
@@ -76,6 +88,8 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
         )
     if config.optimizer and config.optimizer.type not in ("Adam", "AdamW"):
         yield "optimizer.type", 'ZenFlow needs "Adam" or "AdamW".'
+    if config.data_types.optimizer_state_dtype not in (None, "float32"):
+        yield "data_types.optimizer_state_dtype", "ZenFlow needs fp32 state. Remove one of the two."
     selection, window = zero.zenflow.select_interval, zero.zenflow.update_interval
     counts_steps = zero.zenflow.select_strategy == "step"
     if counts_steps and selection != "auto" and window != "auto" and selection < window:

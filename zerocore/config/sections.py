@@ -17,12 +17,11 @@ from zerocore.config.values import (
     Numeric,
     PositiveCount,
     PositiveNumber,
+    StateDtype,
     Switch,
     Text,
     unquote,
 )
-
-_FP32_STATE = "Master weights and optimizer state stay in fp32."
 
 # The scale multiplies an fp32 loss, so it must be finite in fp32.
 _ScalePower = Annotated[int, Field(ge=0, le=127), Numeric, Expects("a whole number up to 127")]
@@ -40,7 +39,7 @@ class Fp16Config(Section):
     hysteresis: Count = works(2, "Overflows that it takes to halve the scale.")
     consecutive_hysteresis: Flag = works(False, "Count only overflows in a row.")
     min_loss_scale: PositiveNumber = works(1.0, "The floor of a dynamic scale.")
-    fp16_master_weights_and_grads: Flag | None = hint(_FP32_STATE, warns=True)
+    fp16_master_weights_and_grads: Flag | None = hint("Master weights stay in fp32.", warns=True)
 
 
 class Bf16Config(Section):
@@ -49,8 +48,12 @@ class Bf16Config(Section):
         True, "Skip steps with Inf or NaN gradients. If false, they are applied unclipped."
     )
     immediate_grad_update: Flag | None = hint("Gradients are always accumulated as they arrive.")
-    bf16_master_weights_and_grads: Flag | None = hint(_FP32_STATE, warns=True)
-    bf16_optimizer_states: Flag | None = hint(_FP32_STATE, warns=True)
+    bf16_master_weights_and_grads: Flag = works(
+        False, "Adam keeps no master, and rounds weights stochastically. Gradients add up in bf16."
+    )
+    bf16_optimizer_states: Flag = works(
+        False, "Adam's moments are bf16, unless `data_types.optimizer_state_dtype` is set."
+    )
 
 
 class AutocastConfig(Section):
@@ -64,6 +67,9 @@ class AutocastConfig(Section):
 class DataTypesConfig(Section):
     grad_accum_dtype: Dtype | None = works(
         None, "Gradients add up in this dtype. Unset: fp32, once they have been reduced."
+    )
+    optimizer_state_dtype: StateDtype | None = works(
+        None, "Adam stores its moments in this dtype, with block scales for int8. Unset: fp32."
     )
     buffer_dtype: Dtype | None = works(None, "Cast floating buffers, which else keep their dtype.")
     param_dtype: Dtype | None = hint("It must match what the `fp16` and `bf16` sections select.")

@@ -118,6 +118,12 @@ Dtype = Annotated[
     WithJsonSchema({"enum": ["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"]}),
     Expects('"fp32", "fp16" or "bf16"'),
 ]
+StateDtype = Annotated[
+    Literal["float32", "bfloat16", "int8"],
+    BeforeValidator(_dtype_name),
+    WithJsonSchema({"enum": ["fp32", "bf16", "int8", "float32", "bfloat16"]}),
+    Expects('"fp32", "bf16" or "int8"'),
+]
 HalfDtype = Annotated[
     Literal["float16", "bfloat16"],
     BeforeValidator(_dtype_name),

@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 
+from zerocore.config import Config
+from zerocore.config.rules import BF16_STATE_KEYS
 from zerocore.errors import ConfigError
+from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import AdamSegment, AdamSettings, SplitMaster, ops_for
 from zerocore.optim.engine_optimizer import forbid_direct_step
 from zerocore.torch_internals import step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment
+from zerocore.zero.plan import moment_dtype
+from zerocore.zero.quantized_view import QuantizedView
 from zerocore.zero.store import Tier, state_name
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -74,6 +79,28 @@ def _step_owner(kind: type) -> type:
     return next(each for each in reversed(owners) if inspect.unwrap(vars(each)["step"]) is step)
 
 
+def can_quantize_state(optimizer: torch.optim.Optimizer, config: Config) -> bool:
+    """Whether 8-bit state is possible, and not yet in use."""
+    is_off = moment_dtype(config) is not torch.int8
+    return is_off and is_fusable(optimizer) and config.zero_optimization.zenflow is None
+
+
+def check_state_dtypes(optimizer: torch.optim.Optimizer, config: Config) -> None:
+    """Only the fused step has state of under 32 bits. DeepSpeed's keys for it are not refused."""
+    has_zenflow = config.zero_optimization.zenflow is not None
+    if is_fusable(optimizer) and not has_zenflow:
+        return
+    needs = (
+        "needs Adam or AdamW, without amsgrad, maximize or ZenFlow, but the optimizer is "
+        f"{type(optimizer).__name__}{' under ZenFlow' * has_zenflow}."
+    )
+    if config.data_types.optimizer_state_dtype not in (None, "float32"):
+        raise ConfigError(f"data_types.optimizer_state_dtype {needs} Change it, or remove the key.")
+    for key in BF16_STATE_KEYS:
+        if getattr(config.bf16, key) and is_first_rank():
+            warn_once(f"bf16.{key} has no effect: it {needs}")
+
+
 def adam_settings(group: dict[str, Any]) -> AdamSettings:
     """A parameter group's current settings, for the op."""
     beta1, beta2 = map(float, group["betas"])
@@ -100,6 +127,12 @@ class ShardAdam(ShardOptimizer):
             if bucket.param_copy is not None:  # It travels to the device while the next computes.
                 bucket.param_copy.write_back()
 
+    def discard_pending(self) -> None:
+        # Or a load would read into 8-bit state chunk by chunk, and old values that share a block
+        # with the start of a chunk would round those before it.
+        for fragment in self.model.fragments():
+            fragment.state = {}
+
     def _step(self, used: Iterable[Fragment], multiplier: float) -> None:
         for group, fragments in self.by_group(used):
             if segments := [_advance(fragment) for fragment in fragments]:
@@ -107,13 +140,20 @@ class ShardAdam(ShardOptimizer):
 
 
 def _advance(fragment: Fragment) -> AdamSegment:
-    state = fragment.state
+    state, store = fragment.state, fragment.bucket.store
     if not state:
         state["step"] = 0
         for key in MOMENTS:
-            state[key] = fragment.bucket.store.fragments(state_name(key))[fragment.index].zero_()
+            state[key] = moment = store.fragments(state_name(key))[fragment.index]
+            for tensor in moment.stored if isinstance(moment, QuantizedView) else [moment]:
+                tensor.zero_()
     state["step"] = step = int(state["step"]) + 1
-    master, tensors = fragment.stored_master, (fragment.grad, state["exp_avg"], state["exp_avg_sq"])
+
+    master, weight, ties = fragment.stored_master, fragment.weight, None
     if isinstance(master, SplitMaster):
-        return AdamSegment(master.remainder, *tensors, master.weight, step, master.ties)
-    return AdamSegment(master, *tensors, fragment.weight, step)
+        weight, master, ties = master
+    first, second, scales = state["exp_avg"], state["exp_avg_sq"], None
+    if isinstance(first, QuantizedView):
+        (first, second), scales = zip(first.stored, second.stored, strict=True)
+    start = fragment.elements.start
+    return AdamSegment(master, fragment.grad, first, second, weight, step, ties, scales, start)

@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-#: Parameters and shards start on multiples of this many elements, for vector loads.
+#: Parameters and shards start on multiples of this many elements, for vector loads, and so
+#: that no block of an 8-bit moment is cut; see Note [8-bit moments].
 ALIGNMENT = 16
 #: A shard of at least `LARGE_SHARD` elements is a whole number of pages, so that it can be mapped.
 PAGE, LARGE_SHARD = 2048, 2**17

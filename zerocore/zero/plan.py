@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 
 from zerocore.config import Config
+from zerocore.op_builder.quantized import CODE_DTYPES
+from zerocore.op_builder.rounding import BLOCK
 from zerocore.parallel.mesh import Mesh
 from zerocore.parallel.placement import Placement
 from zerocore.zero.layout import Layout, Sharding, lay_out
@@ -20,7 +22,9 @@ from zerocore.zero.store import (
     REMAINDER,
     TIES,
     Buffer,
+    Category,
     Tier,
+    scales_name,
     state_name,
 )
 
@@ -62,7 +66,7 @@ class BucketPlan:
 
     @property
     def master_dtype(self) -> torch.dtype:
-        """The dtype of the master weights and of the optimizer's state."""
+        """The dtype of the master weights and of the optimizer's state, by default."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @property
@@ -99,6 +103,12 @@ def weight_dtype(config: Config) -> torch.dtype | None:
     if config.fp16.enabled:
         return torch.float16
     return torch.bfloat16 if config.bf16.enabled else None
+
+
+def moment_dtype(config: Config) -> torch.dtype:
+    """In which the fused Adam stores its moments. For int8, see Note [8-bit moments]."""
+    default = torch.bfloat16 if config.bf16.bf16_optimizer_states else torch.float32
+    return named_dtype(config.data_types.optimizer_state_dtype) or default
 
 
 def reduce_dtype(plan: BucketPlan, mesh: Mesh, config: Config) -> torch.dtype:
@@ -158,11 +168,11 @@ def plan_buckets(
 
 
 def declare_buffers(
-    plan: BucketPlan, config: Config, state_keys: Sequence[str] = (), can_split: bool = False
+    plan: BucketPlan, config: Config, state_keys: Sequence[str] = (), is_fused: bool = False
 ) -> dict[str, Buffer]:
     """A bucket's buffers, for an optimizer that keeps `state_keys` for each element.
 
-    `can_split` says that it can update a split master; see Note [Split master].
+    `is_fused` says that it is the fused Adam, which alone can update state of under 32 bits.
     """
     zero = config.zero_optimization
     offloads_param = zero.offload_param.device == "cpu" and plan.sharding.reshards
@@ -173,22 +183,37 @@ def declare_buffers(
     tier = Tier.HOST if zero.offload_optimizer.device == "cpu" else Tier.DEVICE
     state = Buffer(plan.optimizer_numel, plan.master_dtype, "optimizer", tier)
     copied = state._replace(is_pinned=zero.offload_optimizer.pin_memory)
-    grad_dtype = named_dtype(config.data_types.grad_accum_dtype) or plan.master_dtype
+    # Without a master the weights are updated as they are; see Note [Stochastic rounding].
+    drops_master = is_fused and config.bf16.bf16_master_weights_and_grads
+    update_dtype = plan.dtype if drops_master and plan.dtype is torch.bfloat16 else state.dtype
+    grad_dtype = named_dtype(config.data_types.grad_accum_dtype) or update_dtype
     # On the device the next forward's activations get its memory. Pinning is too slow to repeat.
     grad = copied._replace(dtype=grad_dtype, category="gradients", is_transient=tier is Tier.DEVICE)
     buffers = {PARAM: param, GRAD: grad}
-    is_narrow = plan.dtype != plan.master_dtype
+    has_master = plan.dtype != update_dtype
     # A persistent bucket's weights are edited in place, which only a whole master can detect.
-    may_split = can_split and plan.sharding.reshards and tier is param.tier is Tier.DEVICE
-    if may_split and plan.dtype is torch.bfloat16:
+    may_split = is_fused and plan.sharding.reshards and tier is param.tier is Tier.DEVICE
+    if has_master and may_split and plan.dtype is torch.bfloat16:
         buffers[REMAINDER] = state._replace(dtype=torch.int16)
-        buffers[TIES] = state._replace(numel=state.numel // 8, dtype=torch.uint8)
-    elif is_narrow:
+        buffers[TIES] = state._replace(numel=state.numel // 8, dtype=torch.uint8, block=8)
+    elif has_master:
         buffers[MASTER] = state
     if tier is not param.tier:
-        narrow = copied._replace(dtype=plan.dtype, category="buffers")
-        buffers[PARAM_COPY] = narrow if is_narrow else copied
-    return buffers | {state_name(key): state for key in state_keys}
+        category: Category = "buffers" if has_master else "optimizer"
+        buffers[PARAM_COPY] = copied._replace(dtype=plan.dtype, category=category)
+    if is_fused and state.dtype is torch.float32:
+        state = state._replace(dtype=moment_dtype(config))
+    return buffers | _declare_state(state, state_keys)
+
+
+def _declare_state(state: Buffer, keys: Sequence[str]) -> dict[str, Buffer]:
+    if state.dtype is not torch.int8:
+        return {state_name(key): state for key in keys}
+    scales = state._replace(numel=state.numel // BLOCK, dtype=torch.uint8, block=BLOCK)
+    buffers = {}
+    for name, dtype in zip(map(state_name, keys), CODE_DTYPES, strict=True):
+        buffers |= {name: state._replace(dtype=dtype), scales_name(name): scales}
+    return buffers
 
 
 def declare_param(plan: BucketPlan, on_host: bool, pinned: bool) -> Buffer:

@@ -11,8 +11,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from zerocore.accelerator import get_accelerator
-from zerocore.op_builder.split_master import SplitMaster, tie_bytes
+from zerocore.op_builder import Quantized, SplitMaster
+from zerocore.op_builder.tables import AdamVariant
 from zerocore.zero.layout import overlap
+from zerocore.zero.quantized_view import QuantizedView
 
 #: The parameter shard. All other buffers are for the optimizer shard.
 PARAM = "param"
@@ -56,6 +58,7 @@ class Buffer(NamedTuple):
     tier: Tier = Tier.DEVICE
     is_pinned: bool = False
     is_transient: bool = False  # Whether it is freed after each update.
+    block: int = 1  # How many elements of the shard each of its own is for.
 
     @property
     def nbytes(self) -> int:
@@ -65,6 +68,11 @@ class Buffer(NamedTuple):
 def state_name(key: str) -> str:
     """The name of the buffer for a key of the optimizer's state, such as "exp_avg"."""
     return f"state.{key}"
+
+
+def scales_name(name: str) -> str:
+    """The name of the buffer that scales an 8-bit one; see Note [8-bit moments]."""
+    return f"{name}.scales"
 
 
 class Store:
@@ -104,6 +112,15 @@ class Store:
         """Whether the master weights are PARAM, REMAINDER and TIES."""
         return REMAINDER in self.declared
 
+    @property
+    def adam_variant(self) -> AdamVariant:
+        """The dtypes that the fused Adam would be given, if the bucket is trained."""
+        dtypes = {name: buffer.dtype for name, buffer in self.declared.items()}
+        master = dtypes.get(MASTER) or dtypes.get(REMAINDER)
+        moments = dtypes.get(state_name("exp_avg"), torch.float32)
+        weight = dtypes[PARAM] if master not in (None, dtypes[PARAM]) else None
+        return AdamVariant(dtypes[GRAD], master or dtypes[PARAM], weight, moments)
+
     def tier(self, name: str) -> Tier:
         """Where a buffer is now."""
         return self._current(name).tier
@@ -115,12 +132,15 @@ class Store:
         return self[name][self._optimizer_shard] if name == PARAM else self[name]
 
     def fragments(self, name: str) -> list[torch.Tensor]:
-        """Each parameter's part of `shard`."""
+        """Each parameter's part of `shard`. That of an 8-bit buffer reads and writes as fp32."""
         if name not in self._views:
             with torch.inference_mode(False):
-                shard = self.shard(name)
-                slices = map(tie_bytes, self._slices) if name == TIES else self._slices
-                self._views[name] = [shard[each] for each in slices]
+                shard, n = self.shard(name), self.declared.get(name, self.declared[PARAM]).block
+                views = [shard[each.start // n : -(-each.stop // n)] for each in self._slices]
+                if scales_name(name) in self.declared:
+                    parts = map(Quantized, views, self.fragments(scales_name(name)))
+                    views = [QuantizedView(each) for each in parts]
+                self._views[name] = views
         return self._views[name]
 
     def master(self, index: int) -> torch.Tensor | SplitMaster:

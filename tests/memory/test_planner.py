@@ -192,6 +192,16 @@ def test_each_remedy_fits_and_keeps_the_global_batch(memory, first):
         assert remedy.config["train_batch_size"] == 16 and "scheduler" in remedy.config
 
 
+@pytest.mark.parametrize(("optimizer", "is_offered"), [("AdamW", True), ("Lamb", False)])
+def test_8_bit_state_is_a_remedy_for_adam(optimizer, is_offered):
+    given = with_small_buckets({"optimizer": {"type": optimizer}, "zero_optimization": {}})
+    memory = int(0.8 * wide_plan(given, tokens=8).device.total)
+    first = wide_plan(given, tokens=8, device_memory=memory).remedies[0]
+    assert (first.changes == {"data_types.optimizer_state_dtype": "int8"}) is is_offered
+    after = wide_plan(first.config, tokens=8)
+    assert after.device == first.peak.device and ("8-bit moments" in after.job) is is_offered
+
+
 def test_remedies_respect_the_host_and_there_may_be_none():
     assert wide_plan(tokens=8, device_memory="2.2MiB").remedies
     result = wide_plan(tokens=8, device_memory="2.2MiB", host_memory="1MiB")

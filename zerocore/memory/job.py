@@ -46,7 +46,7 @@ class Job:
         self._windows: dict[Hashable, np.ndarray] = {}
 
     def state(self, config: Config) -> ModelState:
-        key = config.zero_optimization
+        key = (config.zero_optimization, config.data_types)
         if key not in self._states:
             place = self.ranks, self.on_gpu, self._shares_memory(config)
             self._states[key] = plan_model_state(self.model, config, *place)

@@ -11,6 +11,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown, show_size, show_table
+from zerocore.optim.adam import can_quantize_state
 from zerocore.recompute.replay import host_storages
 from zerocore.torch_internals import as_plain_tensors
 from zerocore.zero.model import ShardedModel
@@ -113,6 +114,9 @@ def _advise(report: MemoryReport, model: ShardedModel, config: Config, call: str
     for_state = []
     if zero.stage < 3 and len(model.mesh.shard) > 1:
         for_state.append(f"Set zero_optimization.stage to {max(zero.stage + 1, 2)}.")
+    on_device = model.optimizer if model.optimizer_tier is Tier.DEVICE else None
+    if on_device is not None and can_quantize_state(on_device.source, config):
+        for_state.append('Set "data_types": {"optimizer_state_dtype": "int8"}.')
     if model.device.type != "cpu":
         if zero.offload_optimizer.device == "none":
             for_state.append('Set zero_optimization.offload_optimizer.device to "cpu", at stage 2.')

@@ -25,6 +25,7 @@ class ModelState:
     device: Breakdown
     host: Breakdown
     on_gpu: bool
+    optimizer: torch.optim.Optimizer  # Of the config's kind, on a sample.
 
 
 def plan_model_state(
@@ -45,7 +46,7 @@ def plan_model_state(
     for buffer in (each for buffers in planned.buckets.values() for each in buffers.values()):
         sizes[buffer.tier][buffer.category] += buffer.nbytes
     device, host = Breakdown(**sizes[Tier.DEVICE]), Breakdown(**sizes[Tier.HOST])
-    return ModelState(mesh, planned, device, host, on_gpu)
+    return ModelState(mesh, planned, device, host, on_gpu, optimizer)
 
 
 def _try_optimizer(config: Config) -> tuple[torch.optim.Optimizer, int]:

@@ -28,6 +28,7 @@ from zerocore.memory.report import Plan
 from zerocore.memory.tracing import Loss, Trace
 from zerocore.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 from zerocore.zero.stage3.sharded_param import full_shape
+from zerocore.zero.store import state_name
 
 _GPU_RESERVE = 0.1  # The share of a GPU that is left for what a plan cannot see.
 _SIZING_KEYS = ("fp16.enabled", "bf16.enabled", "zero_optimization.", "gradient_accumulation")
@@ -161,12 +162,16 @@ def _try_trace(job: Job, config: Config) -> tuple[Trace | None, str | None]:
 
 
 def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
-    zero, infos = config.zero_optimization, job.state(config).planned.infos
+    zero, planned = config.zero_optimization, job.state(config).planned
+    infos, name = planned.infos, state_name("exp_avg")
+    moments = {buffers[name].dtype for buffers in planned.buckets.values() if name in buffers}
     dtypes = sorted({str(info.dtype).removeprefix("torch.") for info in infos})
     switches = {
         "optimizer offload": zero.offload_optimizer.device == "cpu",
         "parameter offload": zero.offload_param.device == "cpu",
         "activation checkpointing": config.activation_checkpointing.enabled,
+        "8-bit moments": torch.int8 in moments,
+        "bf16 moments": torch.bfloat16 in moments,
     }
     settings = [f"stage {zero.stage}", *(name for name, is_on in switches.items() if is_on)]
     return (

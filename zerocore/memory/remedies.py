@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zerocore.config import BatchSizes, Config
 from zerocore.config.loading import review_config
 from zerocore.memory.job import Job, Peak
+from zerocore.optim.adam import can_quantize_state
 from zerocore.recompute.blocks import candidate_blocks
 
 _LARGEST_MICRO_BATCH = 2**24
@@ -20,6 +21,7 @@ _MOST_REMEDIES = 4
 _STAGE_COSTS = (0, 0.5, 1, 3)
 _OFFLOAD_COSTS = (0, 8, 16)
 _CHECKPOINTING_COST = 4
+_8_BIT_STATE_COST = 5  # It costs no speed, but alone among these it changes the results.
 _COST_OF_HALVING_THE_MICRO_BATCH = 1.5
 _OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 _FIRST_STAGE_FOR_OFFLOADS = (0, 1, 3)
@@ -46,7 +48,7 @@ class Remedy:
 
 
 class _Candidate(NamedTuple):
-    costs: tuple[float, ...]  # Of the stage, the offload, checkpointing and the micro-batch.
+    costs: tuple[float, ...]  # Of each kind of change in `_options`, and of the micro-batch.
     remedy: Remedy
 
 
@@ -117,7 +119,7 @@ def checked(given: dict[str, Any]) -> Config:
 
 
 def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict[str, Any]]]:
-    """Each setting of stage, offload and checkpointing that saves at least what the config does."""
+    """Each stage, offload, checkpointing and state that saves at least what the config does."""
     zero, section = config.zero_optimization, config.activation_checkpointing
     switches: list[dict[str, Any]] = [{}]
     if candidate_blocks(job.model, section):
@@ -125,7 +127,12 @@ def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict
         everywhere = {"activation_checkpointing.every": 1} if section.every > 1 else {}
         switches += filter(None, [on | everywhere])
 
-    for stage, offloads, switch in itertools.product(range(zero.stage, 4), range(3), switches):
+    states: list[dict[str, Any]] = [{}]
+    if can_quantize_state(job.state(config).optimizer, config):
+        states.append({"data_types.optimizer_state_dtype": "int8"})
+
+    settings = itertools.product(range(zero.stage, 4), range(3), switches, states)
+    for stage, offloads, switch, state in settings:
         if stage < _FIRST_STAGE_FOR_OFFLOADS[offloads]:
             continue
         changes: dict[str, Any] = {"zero_optimization.stage": stage} if stage > zero.stage else {}
@@ -133,4 +140,4 @@ def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict
             if getattr(zero, key).device == "none":
                 changes[f"zero_optimization.{key}.device"] = "cpu"
         costs = (_STAGE_COSTS[stage], _OFFLOAD_COSTS[offloads], _CHECKPOINTING_COST * bool(switch))
-        yield costs, changes | switch
+        yield (*costs, _8_BIT_STATE_COST * bool(state)), changes | switch | state

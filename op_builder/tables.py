@@ -126,7 +126,8 @@ def zero_segment(variant: AdamVariant, length: int, device: torch.device) -> Ada
 
     grad, master, weight, moments = variant
     first, second = map(zeros, CODE_DTYPES if moments is torch.int8 else (moments, moments))
-    segment = AdamSegment(zeros(master), zeros(grad), first, second, weight and zeros(weight), 1)
+    copy = None if weight is None else zeros(weight)
+    segment = AdamSegment(zeros(master), zeros(grad), first, second, copy, 1)
     if master is torch.int16:
         segment = segment._replace(ties=zeros(torch.uint8, 8))
     if moments is torch.int8:

@@ -32,7 +32,7 @@ NO_FALLBACK = {builder.BUILD_VAR: "1" for builder in OP_BUILDERS}
 
 def kernels(job: Job) -> Iterator[Finding]:
     with mock.patch.dict(os.environ, NO_FALLBACK):
-        yield from _kernels()
+        yield from _kernels(tables.ADAM_VARIANTS[:: 4 if job.is_small else 1])
 
 
 def huge_tensor(job: Job) -> Iterator[Finding]:
@@ -40,12 +40,12 @@ def huge_tensor(job: Job) -> Iterator[Finding]:
         yield from _huge_tensor(job)
 
 
-def _kernels() -> Iterator[Finding]:
+def _kernels(adam_variants: Sequence[tables.AdamVariant]) -> Iterator[Finding]:
     device = get_accelerator().device()
     choice = FusedAdamBuilder(device).choose()
     assert choice.implementation != "torch", f"There are no kernels to check: {choice.reason}"
     implementations = ops_for(device), reference.ops(device)
-    for variant, offset in itertools.product(tables.ADAM_VARIANTS, (0, 1)):
+    for variant, offset in itertools.product(adam_variants, (0, 1)):
         squares, segments = zip(
             *(_step(ops, variant, offset) for ops in implementations), strict=True
         )

@@ -66,7 +66,8 @@ struct Adam {
     if (__builtin_expect(has_l2, 0)) grad += c.l2 * load_master(at, lanes);
     exp_avg += c.one_minus_beta1 * (grad - exp_avg);
     // Without gradients a moment decays to a subnormal and stays there, slowing every later step.
-    exp_avg = select(magnitude(exp_avg) < FLT_MIN, Floats{}, exp_avg);
+    // A narrower one is rounded on down to zero.
+    if (sizeof(Moment) == 4) exp_avg = select(magnitude(exp_avg) < FLT_MIN, Floats{}, exp_avg);
     exp_avg_sq = c.beta2 * exp_avg_sq + c.one_minus_beta2 * grad * grad;
     return Step{step_size * exp_avg, square_root(exp_avg_sq)};
   }

@@ -210,7 +210,7 @@ def _declare_state(state: Buffer, keys: Sequence[str]) -> dict[str, Buffer]:
     if state.dtype is not torch.int8:
         return {state_name(key): state for key in keys}
     scales = state._replace(numel=state.numel // BLOCK, dtype=torch.uint8, block=BLOCK)
-    buffers = {}
+    buffers: dict[str, Buffer] = {}
     for name, dtype in zip(map(state_name, keys), CODE_DTYPES, strict=True):
         buffers |= {name: state._replace(dtype=dtype), scales_name(name): scales}
     return buffers

@@ -76,6 +76,22 @@ def has_views(tensor: torch.Tensor, known: int = 0) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2 + known
 
 
+def wrapper_tensor(
+    kind: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor of a subclass, without memory. Its `__torch_dispatch__` has to run every op."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=device
+    )
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that a call of an ATen op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in declared if each.is_write])
+
+
 def move_to_private_copy(storage: torch.UntypedStorage) -> None:
     """Point a storage, and so all its tensors, at a copy of its bytes. torch 2.11 cannot."""
     if hasattr(storage, "_swap_data_ptr_"):

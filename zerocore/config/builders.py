@@ -47,7 +47,7 @@ class AdamParams(_OptimizerParams):
     torch_adam: Flag = works(False, "Take torch's defaults, such as AdamW's decay of 0.01.")
     amsgrad: Flag = works(False, "Divide by the largest second moment so far.")
     maximize: Flag = works(False, "Ascend the objective.")
-    fp32_optimizer_states: Flag | None = hint("The moments are always fp32.")
+    fp32_optimizer_states: Flag | None = hint("`bf16.bf16_optimizer_states` decides.")
 
 
 class LionParams(_OptimizerParams):

@@ -9,7 +9,7 @@ from torch import nn
 from zerocore.config import Config
 from zerocore.errors import ConfigError
 from zerocore.optim import zenflow
-from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, is_fusable
+from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, check_state_dtypes, is_fusable
 from zerocore.optim.adapter import TorchAdapter
 from zerocore.optim.engine_optimizer import (
     EngineOptimizer,
@@ -76,6 +76,7 @@ class OptimizerFactory:
 
     def check_optimizer(self) -> None:
         """Refuse an optimizer that cannot run on fragments."""
+        check_state_dtypes(self.source, self._config)
         if is_fusable(self.source):
             return
         if self._zenflow is not None:

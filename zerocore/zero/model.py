@@ -248,8 +248,7 @@ class ShardedModel:
             (bucket.plan.dtype, bucket.local_grads.buffer.dtype, bucket.grad_shard.declared.dtype)
             for bucket in self.trained_buckets
         ]
-        splits_masters = any(bucket.store.is_split for bucket in self.trained_buckets)
-        compile_ahead(self.device, dtypes, splits_masters)
+        compile_ahead(self.device, dtypes, (b.store.adam_variant for b in self.trained_buckets))
 
     def _warn_of_untrained(self, planned: ModelPlan) -> None:
         known = {id(info.parameter) for info in self.infos}

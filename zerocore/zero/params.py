@@ -141,8 +141,10 @@ class Fragment:
 
 
 def joined(master: torch.Tensor | SplitMaster) -> torch.Tensor:
-    """Master weights as one tensor."""
-    return master.join() if isinstance(master, SplitMaster) else master
+    """Master weights as one tensor, in fp32 or wider."""
+    if isinstance(master, SplitMaster):
+        return master.join()
+    return master.float() if master.dtype is torch.bfloat16 else master
 
 
 def lookup(parameter: torch.Tensor) -> Fragment | None:

@@ -34,7 +34,6 @@ __all__ = [
 ]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 FAKE_TENSOR_LOGGER = "torch._subclasses.fake_tensor"
 
@@ -87,16 +86,20 @@ def post_accumulate_hooks(parameter: torch.Tensor) -> dict[int, Any]:
         return parameter._post_accumulate_grad_hooks
 
 
-def make_wrapper_subclass(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:
-    """A tensor with the layout of `like` and no memory, whose class implements every op."""
-    layout = like.shape, like.stride(), like.storage_offset()
-    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)  # type: ignore[return-value]
+def wrapper_tensor(
+    kind: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor of a subclass, without memory. Its `__torch_dispatch__` has to run every op."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=device
+    )
 
 
 def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """Those that an ATen op's schema says it writes to."""
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    return [given.get(each.name) for each in op._schema.arguments if each.is_write]
+    """Those that a call of an ATen op changes in place."""
+    declared = op._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in declared if each.is_write])
 
 
 def is_being_compiled() -> bool:

@@ -14,12 +14,12 @@ import torch
 from zerocore.errors import UsageError
 from zerocore.torch_internals import (
     has_storage,
-    make_wrapper_subclass,
     never_a_graph,
     storage_id,
     tree_flatten,
     tree_leaves,
     tree_map_only,
+    wrapper_tensor,
     written_arguments,
 )
 from zerocore.zero.params import ParamInfo
@@ -75,7 +75,8 @@ class ShardedGradient(torch.Tensor):
         cls, gradient: Gradient, like: torch.Tensor, gathered: torch.Tensor | None = None
     ) -> "ShardedGradient":
         """One with the layout of `like`, which is a view of `gathered` if that is given."""
-        self = make_wrapper_subclass(cls, like, gradient.info.parameter.device)
+        layout = like.shape, like.stride(), int(like.storage_offset())
+        self = wrapper_tensor(cls, *layout, like.dtype, gradient.info.parameter.device)
         self.gradient = gradient
         self._gathered = None if gathered is None else (gradient.version, gathered)
         self._is_whole = like.shape == gradient.info.shape and like.is_contiguous()
@@ -194,7 +195,7 @@ def _on_gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     plain_args, plain_kwargs = tree_map_only(ShardedGradient, gathered, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
-    written = tree_leaves(written_arguments(func, args, kwargs))
+    written = written_arguments(func, args, kwargs)
     if (
         func.namespace == "c10d"
     ):  # Its schemas do not say what is written, and the copy cannot wait.

@@ -12,7 +12,7 @@ from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.parallel.mesh import Mesh
 
-_MARK = "_zerocore_local"
+_MARK, _BUFFERS_MARK = "_zerocore_local", "_zerocore_local_buffers"
 _MEGATRON_SPLIT_MARKS = ("tensor_model_parallel", "model_parallel")
 
 RankSet = dist.ProcessGroup | Sequence[int] | None
@@ -90,3 +90,14 @@ def find_marks(model: nn.Module) -> dict[int, LocalMark]:
             marks.update(dict.fromkeys(map(id, module.parameters()), mark))
     marks.update({id(p): mark for p in model.parameters() if (mark := mark_of(p))})
     return marks
+
+
+def mark_buffers(module: nn.Module) -> None:
+    """Let the buffers of a module and its submodules differ by rank, but not their parameters."""
+    setattr(module, _BUFFERS_MARK, True)
+
+
+def modules_with_local_buffers(model: nn.Module) -> set[nn.Module]:
+    """Those that have either mark, and all inside them."""
+    marked = (each for each in model.modules() if mark_of(each) or _BUFFERS_MARK in vars(each))
+    return {inner for module in marked for inner in module.modules()}

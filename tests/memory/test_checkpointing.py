@@ -24,6 +24,25 @@ def call_plainly(function, *args, **kwargs):
     return function(*args, **kwargs)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_that_outlive_the_call(kind):
+    def gradients(call):
+        layer, table = seeded(Block), torch.arange(8.0)
+
+        def function(x):
+            return layer(x) * table, (table, 2.5, layer.norm.weight, x)
+
+        y = x = torch.ones(2, 8).cumsum(1).requires_grad_()
+        for _ in range(2):
+            y, (same, factor, weight, before) = call(function, y)
+            assert not table.requires_grad and layer.norm.weight.is_leaf
+            y = y * same * factor * weight + before
+        y.sum().backward()
+        return [each.grad for each in (x, *layer.parameters())]
+
+    torch.testing.assert_close(gradients(kind), gradients(call_plainly))
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_under_an_engine(ranks, stage):
     class Checkpointed(Net):

@@ -119,7 +119,11 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal result_structure
         own_args, own_kwargs = tree_unflatten(flat, structure)
         results, result_structure = tree_flatten(repeatable(*own_args, **own_kwargs))
-        return tuple(results)
+        if torch.is_grad_enabled():
+            return tuple(results)
+        # Autograd takes over the objects that it is given. A table that outlives this call would
+        # then lead the second call's backward here again.
+        return tuple(each.detach() if torch.is_tensor(each) else each for each in results)
 
     saving = torch.autograd.graph.saved_tensors_hooks(_pack_on_host, unpack_from_host)
     with saving if _settings.on_host else nullcontext():

@@ -1,7 +1,10 @@
 import os
 
 import pytest
+import torch.distributed as dist
+from torch import nn
 
+import zerocore
 from zerocore.comm.environment import discover_rank_environment
 from zerocore.errors import ConfigError
 
@@ -89,3 +92,17 @@ def test_a_half_set_environment_is_explained_and_unchanged(environment, message)
     with pytest.raises(ConfigError, match=message):
         discover_rank_environment()
     assert dict(os.environ) == before
+
+
+def test_a_group_of_one_in_a_larger_job_is_refused(fresh_ranks):
+    def check():
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        arguments = {"model": nn.Linear(2, 2), "config": {"train_batch_size": 2}}
+        for call in (zerocore.zero.Init, lambda: zerocore.initialize(**arguments)):
+            with pytest.raises(ConfigError, match=r"WORLD_SIZE is 2, .* group of one"):
+                call()
+        os.environ["WORLD_SIZE"] = "1"
+        return zerocore.initialize(**arguments)[0].world_size
+
+    assert fresh_ranks(2).run(check) == [1, 1]

@@ -87,6 +87,17 @@ def _join(backend: str, init_method: str | None, rank: int, size: int) -> None:
     dist.init_process_group(backend, timeout=_timeout, store=store, rank=rank, world_size=size)
 
 
+def check_world_size() -> None:
+    """Refuse a process group of one in a job of several, where each rank would train alone."""
+    launched = os.environ.get("WORLD_SIZE", "")
+    if dist.get_world_size() == 1 and launched.isdecimal() and int(launched) > 1:
+        raise ConfigError(
+            f"WORLD_SIZE is {launched}, but torch.distributed has a group of one rank, so each "
+            "process would train alone. Call zerocore.init_distributed() before the code that "
+            "makes that group. If each is meant to train alone, set WORLD_SIZE to 1."
+        )
+
+
 def select_device() -> None:
     """Make this rank's device current, where a launcher has said which one that is."""
     if "LOCAL_RANK" in os.environ:

@@ -9,12 +9,13 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from zerocore.data.streams import Stream, StreamPeers, seed_generators
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
 
@@ -26,8 +27,8 @@ class DataLoader:
     dropped under `drop_last`. The loader never draws from the global random generators.
 
     A `sampler` replaces the loader's own order and yields this rank's indices, as many on every
-    rank. An iterable dataset must yield the same, whole stream on every rank; it is not shuffled,
-    and resuming reads past the samples already used.
+    rank. An iterable dataset is not shuffled, and resuming reads past the samples already used.
+    Given `peers`, it may split itself by rank; otherwise it must yield the same on every rank.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class DataLoader:
         drop_last: bool = False,
         num_workers: int = 0,
         pin_memory: bool = False,
+        peers: StreamPeers | None = None,
+        steps_taken: Callable[[], int] | None = None,
     ) -> None:
         self.dataset = dataset
         self.batch_size = batch_size
@@ -56,6 +59,7 @@ class DataLoader:
         self.drop_last = drop_last
         self.num_workers = num_workers
         self.pin_memory = pin_memory
+        self._peers = peers if world_size > 1 else None
         self._is_stream = isinstance(dataset, torch_data.IterableDataset) or not hasattr(
             dataset, "__getitem__"
         )
@@ -64,6 +68,8 @@ class DataLoader:
         self.epoch = 0
         self._position = 0  # Samples of this epoch that all ranks together have been given.
         self._resuming = False  # Whether the next batch follows a loaded position.
+        self._steps_taken = steps_taken
+        self._steps_at_start: int | None = None  # Of the last pass.
 
     def __len__(self) -> int:
         """Batches in a whole epoch."""
@@ -74,9 +80,12 @@ class DataLoader:
         return math.floor(batches) if self.drop_last else math.ceil(batches)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._position and not self._resuming:
-            self.set_epoch(self.epoch + 1)  # The last pass was abandoned.
-        self._resuming = False
+        steps = self._steps_taken() if self._steps_taken else None
+        if self._position and not self._resuming:  # The last pass was abandoned.
+            # One that trained nothing was a look at the data, which other ranks may not have taken.
+            was_look = steps is not None and steps == self._steps_at_start
+            self.set_epoch(self.epoch if was_look else self.epoch + 1)
+        self._resuming, self._steps_at_start = False, steps
         epoch, start, position = self.epoch, self._position, self._position
         for batch in self._torch_loader(epoch, start):
             position += self.batch_size * self.world_size
@@ -159,7 +168,7 @@ class DataLoader:
             "generator": torch.Generator().manual_seed(_mix(self.seed, epoch)),
         }
         if self._is_stream:
-            return torch_data.DataLoader(_Stream(self._stream_batches(epoch, start)), **options)
+            return torch_data.DataLoader(_AsDataset(self._stream_batches(epoch, start)), **options)
         positions = itertools.count(start, self.batch_size * self.world_size)
         seeds = (_mix(self.seed, epoch, position, self.rank) for position in positions)
         requests = zip(self._index_batches(epoch, start), seeds, strict=False)
@@ -171,7 +180,7 @@ class DataLoader:
         if self.sampler is None:
             order: Any = torch_data.DistributedSampler(self.dataset, 1, 0, self.shuffle, self.seed)
             order.set_epoch(epoch)
-            return self._deal(iter(order), start)
+            return self._deal(iter(order), start, self.rank, self.world_size)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
         own_indices = itertools.islice(self.sampler, start // self.world_size, None)
@@ -180,30 +189,41 @@ class DataLoader:
     def _stream_batches(self, epoch: int, start: int) -> Iterator[list[Any]]:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
+        if (peers := self._peers) is None:
+            return self._deal(self._open_stream(epoch), start, self.rank, self.world_size)
+        seed, global_size = _mix(self.seed, epoch), self.batch_size * self.world_size
+        stream = Stream(partial(self._open_stream, epoch), seed, global_size)
+        index, size = peers.place(stream)
+        batches = self._deal(stream.samples, start * size // self.world_size, index, size)
+        if size == self.world_size:
+            return batches
+        return peers.even_out(batches, stream.again(), self.drop_last)
+
+    def _open_stream(self, epoch: int) -> Iterator[Any]:
         if not self.num_workers:
-            return self._deal(iter(self.dataset), start)
+            return iter(self.dataset)
         samples = torch_data.DataLoader(
-            _Stream(self.dataset),
+            _AsDataset(self.dataset),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             generator=torch.Generator().manual_seed(_mix(self.seed, epoch)),
         )
-        return self._deal(iter(samples), start)
+        return iter(samples)
 
-    def _deal(self, order: Iterator[Any], start: int) -> Iterator[list[Any]]:
-        """This rank's hand of each global batch, from position `start` of the epoch's order."""
-        global_size = self.batch_size * self.world_size
+    def _deal(self, order: Iterator[Any], start: int, index: int, size: int) -> Iterator[list[Any]]:
+        """Hand `index` of `size` from each of their batches, from position `start` of the order."""
+        global_size = self.batch_size * size
         # Samples that are only read past must not disturb a generator that was just restored.
         with torch.random.fork_rng(devices=[], enabled=start > 0):
-            first = list(itertools.islice(order, self.world_size))
+            first = list(itertools.islice(order, size))
             order = itertools.chain(first, order)
             next(itertools.islice(order, start, start), None)
         while batch := list(itertools.islice(order, global_size)):
             if len(batch) < global_size and self.drop_last:
                 return
-            batch += itertools.islice(itertools.cycle(first), -len(batch) % self.world_size)
-            yield batch[self.rank :: self.world_size]
+            batch += itertools.islice(itertools.cycle(first), -len(batch) % size)
+            yield batch[index::size]
 
 
 class RepeatingLoader:
@@ -234,15 +254,13 @@ class _BatchFetcher(torch_data.Dataset[list[Any]]):
     def __getitem__(self, request: tuple[list[Any], int]) -> list[Any]:
         indices, seed = request
         if torch_data.get_worker_info() is not None:
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+            seed_generators(seed)
         if fetch_many := getattr(self.dataset, "__getitems__", None):
             return fetch_many(indices)
         return [self.dataset[index] for index in indices]
 
 
-class _Stream(torch_data.IterableDataset[Any]):
+class _AsDataset(torch_data.IterableDataset[Any]):
     def __init__(self, items: Iterable[Any]) -> None:
         self.items = items
 

@@ -123,7 +123,6 @@ def test_gathered_parameters(ranks, same_host, threshold):
                 twin = copy.deepcopy(model)
                 with GatheredParameters(model.stem.weight):
                     torch.testing.assert_close(engine(batch(0, 0)), reference(batch(0, 0)))
-                model.stem.weight.data.zero_()  # Dropped, as there is no modifier.
             torch.testing.assert_close(twin(batch(0, 0)), reference(batch(0, 0)))
 
             with GatheredParameters(model.head.parameters(), modifier_rank=2):

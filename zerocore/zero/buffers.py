@@ -140,13 +140,11 @@ class SharedBuffers:
             for attribute in module._buffers.keys():  # noqa: SIM118  # TorchScript's is no dict.
                 if attribute not in buffers:
                     is_persistent = attribute not in module._non_persistent_buffers_set
-                    buffers[attribute] = _Buffer(module, attribute, is_persistent)
-                    # What a forward makes later is a cache, unless it is saved.
-                    is_cache = not is_persistent and (
-                        module in known or buffers[attribute].tensor is None
-                    )
+                    buffer = buffers[attribute] = _Buffer(module, attribute, is_persistent)
+                    is_late = module in known or buffer.tensor is None  # A forward makes it.
+                    is_cache = is_late and not is_persistent
                     if is_cache or module in local or self._has_only_own_parameters(module):
-                        buffers[attribute].sharing = _Sharing.NEVER
+                        buffer.sharing = _Sharing.NEVER
                 self._by_name[f"{path}.{attribute}"] = buffers[attribute]
         self._members = self._current_members()
 

@@ -1,8 +1,8 @@
 """`zero.Init`: building a model that no single rank could hold."""
 
 import weakref
-from collections.abc import Iterable
-from contextlib import ContextDecorator, ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -91,6 +91,7 @@ class Init(ContextDecorator):
             enter, device = self._undo.enter_context, get_accelerator().device()
             enter(torch_module.register_module_parameter_registration_hook(self._on_parameter))
             enter(torch_module.register_module_module_registration_hook(self._on_module))
+            enter(_parameters_from_sharded())
             # Unsharded parameters are on the device, and a constructor may mix them with new ones.
             if torch.get_default_device().type == "cpu" != device.type:
                 enter(device)
@@ -169,6 +170,26 @@ class Init(ContextDecorator):
                         "zerocore.mark_local on a layer that is meant to differ."
                     )
             shard_alone(parameter, name, self._collectives, *self._offload)
+
+
+@contextmanager
+def _parameters_from_sharded() -> Iterator[None]:
+    """Let `nn.Parameter(weight)` take a sharded weight, as `weight_norm` has it do.
+
+    It looks at the weight's class before it calls any torch function, which would unshard it.
+    """
+    usual = vars(nn.Parameter)["__new__"]
+
+    def new(cls: type, data: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        if data is not None and is_sharded(data):
+            data = data.detach()
+        return usual(cls, data, *args, **kwargs)
+
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        nn.Parameter.__new__ = usual  # type: ignore[method-assign]
 
 
 def shard_alone(

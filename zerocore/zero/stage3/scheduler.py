@@ -8,7 +8,8 @@ hands back its results: in a dataclass, on an attribute, or in a global.
 """
 
 import bisect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,21 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from zerocore.comm.order import Order
 from zerocore.errors import UsageError
-from zerocore.torch_internals import has_storage, never_a_graph, storage_id, top_saved_tensors_hooks
+from zerocore.torch_internals import (
+    has_storage,
+    is_transform_wrapper,
+    never_a_graph,
+    outside_transforms,
+    storage_id,
+    top_saved_tensors_hooks,
+)
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.contexts import Contexts
 from zerocore.zero.stage3.policy import UnshardPolicy
 from zerocore.zero.stage3.sharded_param import drop_stand_in, is_sharded, set_stand_in
+from zerocore.zero.stage3.transforms import SavedWrapper, Transforms, hooks_enabled
 
 
 class _SavedWeight(NamedTuple):
@@ -40,7 +49,8 @@ class Scheduler:
     def __init__(self) -> None:
         self.policy = UnshardPolicy()
         self.contexts = Contexts(self)
-        self._calls: list[tuple[nn.Module, saved_tensors_hooks | None]] = []
+        self.transforms = Transforms(_are_hooks_only_ours)
+        self._calls: list[tuple[nn.Module, AbstractContextManager[None] | None]] = []
         self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
         self._orders: set[Order] = set()  # Whose ranks may need this one in this pass.
         self._with_stand_in: list[nn.Parameter] = []
@@ -73,10 +83,7 @@ class Scheduler:
         """Begin a module call, which needs `buckets`."""
         if not self._calls:
             self.policy.is_inference = not torch.is_grad_enabled()
-        hooks = None
-        if _needs_saver():
-            saver = _Saver(self, top_saved_tensors_hooks())
-            hooks = saved_tensors_hooks(saver.pack, saver.unpack)
+        if hooks := self.saving_tensors() if _needs_saver() else None:
             hooks.__enter__()
         self._calls.append((module, hooks))
         self.contexts.enter()
@@ -85,16 +92,27 @@ class Scheduler:
             if not self.policy.is_in_call(bucket) and not bucket.views.is_all_summoned:
                 self.use(bucket)
 
+    @contextmanager
+    def saving_tensors(self) -> Iterator[None]:
+        """A block with the hooks of Note [Saved weights]."""
+        if _top_saver() is not None:
+            yield
+            return
+        saver = _Saver(self, top_saved_tensors_hooks())
+        with hooks_enabled(), saved_tensors_hooks(saver.pack, saver.unpack):
+            yield
+
     @never_a_graph()
     def leave(self, module: nn.Module) -> None:
         """End a module call, and any inside it that an interrupt cut short."""
         if not any(called is module for called, _ in self._calls):
             return  # An earlier hook raised before `enter`.
-        while self._pop_call() is not module:
-            pass
-        if not self._calls and not backward_pass.is_running:
-            for order in sorted(self._end_pass(), key=lambda each: each.ranks):
-                order.end_pass(backward=False)
+        with outside_transforms():
+            while self._pop_call() is not module:
+                pass
+            if not self._calls and not backward_pass.is_running:
+                for order in sorted(self._end_pass(), key=lambda each: each.ranks):
+                    order.end_pass(backward=False)
 
     def expect(self, order: Order) -> None:
         """Serve this order's ranks at the end of the pass, even if this one needs nothing."""
@@ -106,7 +124,8 @@ class Scheduler:
             backward_pass.join(self)
         if not bucket.is_unsharded and bucket.needs_peers:
             self.expect(bucket.order)
-        self.policy.use(bucket, backward)
+        with outside_transforms():
+            self.policy.use(bucket, backward)
         assert bucket.views.unsharded is not None
         self._by_storage[storage_id(bucket.views.unsharded)] = bucket
         return bucket.views.unsharded
@@ -188,7 +207,7 @@ class Scheduler:
     def _pop_call(self) -> nn.Module:
         module, hooks = self._calls.pop()
         if hooks is not None:
-            hooks.__exit__()
+            hooks.__exit__(None, None, None)
         self.contexts.leave()
         self.policy.leave()
         return module
@@ -205,25 +224,39 @@ class _Saver:
 
     def __init__(self, scheduler: Scheduler, outer: tuple[Any, Any] | None) -> None:
         self._scheduler = scheduler
+        self.is_alone = outer is None
         hooks: tuple[Any, Any] = outer or (_pack_plainly, _unpack_plainly)
         self._pack_other, self._unpack_other = hooks
 
     @never_a_graph()
     def pack(self, tensor: torch.Tensor) -> Any:
+        if is_transform_wrapper(tensor):
+            return SavedWrapper.of(tensor)
         return self._scheduler.note_of(tensor) or self._pack_other(tensor)
 
     @never_a_graph()
     def unpack(self, saved: Any) -> torch.Tensor:
         if isinstance(saved, _SavedWeight):
             return self._scheduler.read_note(saved)
+        if isinstance(saved, SavedWrapper):
+            _unpack_plainly((saved.contents, saved.version))
+            return saved.wrapper
         return self._unpack_other(saved)
 
 
 def _needs_saver() -> bool:
-    if not torch.is_grad_enabled():
-        return False
+    return torch.is_grad_enabled() and _top_saver() is None
+
+
+def _top_saver() -> _Saver | None:
     top = top_saved_tensors_hooks()
-    return top is None or not isinstance(getattr(top[0], "__self__", None), _Saver)
+    owner = top and getattr(top[0], "__self__", None)
+    return owner if isinstance(owner, _Saver) else None
+
+
+def _are_hooks_only_ours() -> bool:
+    saver = _top_saver()
+    return saver is not None and saver.is_alone
 
 
 def _pack_plainly(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

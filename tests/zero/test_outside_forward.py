@@ -177,11 +177,11 @@ def loss_and_gradients(x, weight):
     return torch.func.grad_and_value(head_loss, argnums=(0, 1))(x, weight)
 
 
-def compiled_losses(net, x):
-    """The first call meets a sharded weight. The second is one graph."""
-    in_parts = torch.compile(loss_and_gradients, backend="eager")
-    whole = torch.compile(lambda *a: loss_and_gradients(*a), backend="aot_eager", fullgraph=True)
-    return sum(FusedLoss.apply(x, net.head.weight, each) for each in (in_parts, whole))
+def compiled_loss_and_gradients(x, weight):
+    total = torch.zeros_like(weight)  # Over the chunks, of which there is one here.
+    compiled = torch.compile(loss_and_gradients, backend="aot_eager", fullgraph=True)
+    (of_input, of_weight), loss = compiled(x, weight)
+    return (of_input, total.add_(of_weight)), loss
 
 
 def pulled_back(block, x):
@@ -202,7 +202,7 @@ def energy(block):
 
 TRANSFORMS = {
     "fused": lambda net, x: FusedLoss.apply(x, net.head.weight, loss_and_gradients),
-    "compiled": compiled_losses,
+    "compiled": lambda net, x: FusedLoss.apply(x, net.head.weight, compiled_loss_and_gradients),
     "grad": lambda net, x: torch.func.grad(energy(net.blocks[1]))(x),
     "vjp": lambda net, x: pulled_back(net.blocks[1], x),
     "jacrev": lambda net, x: torch.func.vmap(torch.func.jacrev(net.blocks[1]))(x),

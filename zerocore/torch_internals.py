@@ -1,13 +1,15 @@
 """The private names of torch's that zerocore relies on, so that a new torch breaks one file."""
 
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C import _functorch
 from torch._C._dynamo import eval_frame
+from torch._functorch import eager_transforms
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -55,6 +57,15 @@ call_override = operator.attrgetter("_compiled_call_impl")
 current_graph_task = torch._C._current_graph_task_id
 current_autograd_node = torch._C._current_autograd_node
 
+#: A block in which `torch.func`'s transforms wrap and check nothing.
+outside_transforms = torch._C._DisableFuncTorch  # type: ignore[attr-defined]
+wrap_for_grad = _functorch._wrap_for_grad
+disable_saved_tensors_hooks = torch._C._autograd._saved_tensors_hooks_disable
+enable_saved_tensors_hooks = torch._C._autograd._saved_tensors_hooks_enable
+why_saved_tensors_hooks_are_disabled = (
+    torch._C._autograd._saved_tensors_hooks_get_disabled_error_message
+)
+
 # torch 2.13 renamed both.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -66,8 +77,33 @@ def after_graph_task(callback: Callable[[], None]) -> None:
 
 
 def top_saved_tensors_hooks() -> tuple[Any, Any] | None:
-    """The pack and unpack hooks in force, if there are any."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    """The pack and unpack hooks in force, if there are any, even while the compiler traces."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_transform_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a running `torch.func.grad`, or one of its kind, has wrapped it."""
+    return _functorch.is_gradtrackingtensor(tensor) and _functorch.maybe_get_level(tensor) > 0
+
+
+def rewrapped(wrapper: torch.Tensor) -> torch.Tensor:
+    """Another with the same contents, and with no history in that transform."""
+    return wrap_for_grad(_functorch.get_unwrapped(wrapper), _functorch.maybe_get_level(wrapper))
+
+
+@contextmanager
+def replace_transform_steps(disable_hooks: Any, wrap: Any) -> Iterator[None]:
+    """A block in which these stand in for `disable_saved_tensors_hooks` and `wrap_for_grad`."""
+
+    def install(disable_hooks: Any, wrap: Any) -> None:
+        torch._C._autograd._saved_tensors_hooks_disable = disable_hooks
+        eager_transforms._wrap_for_grad = wrap
+
+    install(disable_hooks, wrap)
+    try:
+        yield
+    finally:
+        install(disable_saved_tensors_hooks, wrap_for_grad)
 
 
 def has_views(tensor: torch.Tensor, known: int = 0) -> bool:

@@ -26,6 +26,7 @@ class Counter(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(8))
         self.calls = 0
+        zerocore.mark_local(self, only_buffers=True)
 
     def forward(self, x):
         self.calls += 1

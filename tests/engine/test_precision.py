@@ -142,7 +142,7 @@ def test_fp32_adapter_on_a_bf16_base(ranks, stage):
 def test_buffers_keep_their_bits(ranks, stage):
     def check(**options):
         model = Net()
-        model.register_buffer("fine", torch.tensor([1 + 2**-20, dist.get_rank()]))
+        model.register_buffer("fine", torch.tensor([1 + 2**-20]))
         model.register_buffer("count", torch.tensor([2**40 + 1]))
         model.register_buffer("passing", torch.tensor([1e-30]), persistent=False)
         before = copy.deepcopy(dict(model.named_buffers()))

@@ -17,7 +17,14 @@ from zerocore.comm.shared_memory.collectives import SharedMemoryCollectives
 from zerocore.comm.shared_memory.link import HostLink, link_host
 from zerocore.comm.shutdown import let_gloo_finish
 from zerocore.comm.two_level import TwoLevelCollectives, find_levels
-from zerocore.comm.world import Ranks, init_distributed, new_private_group, ranks_of, select_device
+from zerocore.comm.world import (
+    Ranks,
+    check_world_size,
+    init_distributed,
+    new_private_group,
+    ranks_of,
+    select_device,
+)
 from zerocore.errors import RankLostError, RankMismatchError
 
 # How long an exiting rank waits for a peer's next request. An exit hook cannot see the exit
@@ -138,6 +145,7 @@ def get_communicators() -> Communicators:
     global _communicators
     init_distributed()
     if _communicators is None or _communicators.default_group is not dist.group.WORLD:
+        check_world_size()
         select_device()
         _communicators = Communicators()
     return _communicators

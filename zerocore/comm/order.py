@@ -45,9 +45,10 @@ class Priority(IntEnum):
 
     FORWARD_TASK = 0
     FORWARD_END = 1  # So no gradient reaches a rank that has yet to call `zero_grad`.
-    BACKWARD_TASK = 2
-    BACKWARD_END = 3
-    OBJECTS = 4
+    POLL = 2
+    BACKWARD_TASK = 3
+    BACKWARD_END = 4
+    OBJECTS = 5
 
 
 class Pass(IntEnum):
@@ -184,6 +185,14 @@ class Order:
         message = Message(priority, "backward" if backward else "forward")
         while self._play_round(message).priority != priority:
             pass
+
+    def poll(self, call: str, value: Any) -> dict[int, Any]:
+        """Serve the peers' forwards, and return the value of each rank that then polls too."""
+        message = Message(Priority.POLL, call, value)
+        while (outcome := self._play_round(message)).priority != Priority.POLL:
+            pass
+        polling = [pair for pair in outcome.messages if pair[1].priority == Priority.POLL]
+        return by_rank([(ranks, each.payload) for ranks, each in polling])
 
     def all_gather_object(
         self, call: str, value: Any, timeout: float | None = None, reason: str = ""

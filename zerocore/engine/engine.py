@@ -11,8 +11,10 @@ from zerocore.checkpoint.background import SaveHandle
 from zerocore.checkpoint.checkpointer import Checkpointer
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.restore import LoadOptions
+from zerocore.comm.control import Control
 from zerocore.config import Config
 from zerocore.data import DataLoader
+from zerocore.data.streams import StreamPeers
 from zerocore.engine.compilation import Compilation
 from zerocore.engine.deepspeed_api import DeepSpeedApi
 from zerocore.engine.report.reporter import Reporter
@@ -27,6 +29,7 @@ from zerocore.torch_internals import tree_map_only
 from zerocore.train_state import TrainState
 from zerocore.zero import offload_states
 from zerocore.zero.backward import backward_pass
+from zerocore.zero.stage3.gathered import outside_gathered_parameters
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
 
@@ -126,7 +129,7 @@ class Engine(DeepSpeedApi):
         if self.train_state.accumulation.is_boundary:
             self._sharded.follow_changes(in_step=True)
             self._checkpointer.raise_save_errors()
-            with self._phase("optimizer"):
+            with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
                 self._update(lr_kwargs or {})
             self._reporter.after_update()
         self.train_state.accumulation.micro_steps += 1
@@ -207,6 +210,7 @@ class Engine(DeepSpeedApi):
             collate_fn=collate_fn,
             sampler=data_sampler,
             num_workers=num_local_io_workers or 0,
+            steps_taken=lambda: self.train_state.accumulation.micro_steps,
         )
 
     def save_checkpoint(
@@ -252,7 +256,8 @@ class Engine(DeepSpeedApi):
             progress=not load_module_only,
             custom_load_fn=custom_load_fn,
         )
-        return self._checkpointer.load(load_dir, tag, options, trust_pickles)
+        with outside_gathered_parameters(self._sharded):
+            return self._checkpointer.load(load_dir, tag, options, trust_pickles)
 
     def save_16bit_model(
         self,
@@ -375,6 +380,7 @@ def make_loader(
         world_size=len(mesh.batch),
         drop_last=config.dataloader_drop_last,
         pin_memory=pin and get_accelerator().device().type != "cpu",
+        peers=StreamPeers(Control("the data loader", [mesh.order]), mesh.batch),
         **options,
     )
 

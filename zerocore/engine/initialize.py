@@ -65,7 +65,13 @@ def initialize(
     loader = None
     if training_data is not None:
         loader = make_loader(
-            training_data, sizes.micro, settings, mesh, shuffle=True, collate_fn=collate_fn
+            training_data,
+            sizes.micro,
+            settings,
+            mesh,
+            shuffle=True,
+            collate_fn=collate_fn,
+            steps_taken=lambda: accumulation.micro_steps,
         )
 
     def steps_per_epoch() -> int | None:

@@ -19,6 +19,7 @@ from zerocore.zero.adoption import return_freed_memory
 from zerocore.zero.agreement import check_same_config
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.buffers import SharedBuffers
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
 from zerocore.zero.changes import ChangeDetector
 from zerocore.zero.describe import ParamGroups
@@ -57,6 +58,7 @@ class ShardedModel:
         self.infos: list[ParamInfo] = []
         self.buckets: list[Bucket] = []
         self.trained_buckets: list[Bucket] = []
+        self.shared_buffers = SharedBuffers(module)
         self.optimizer_factory = optimizer_factory
         self.optimizer: ShardOptimizer | None = None
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
@@ -103,8 +105,9 @@ class ShardedModel:
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        self.order.barrier("step")
+        digests = self.order.all_gather_number("step", self.shared_buffers.digest())
         self.reducer.drain()
+        self.shared_buffers.synchronize(self.collectives, "step", digests)
         self.adopt_edits()
         if not self.config.zero_optimization.ignore_unused_parameters:
             self._check_all_used()
@@ -214,6 +217,7 @@ class ShardedModel:
         self.buckets = fill_buckets(planned, collectives, before)
         self.infos, self.collectives = planned.infos, collectives
         self._attach_buckets(call)
+        self.shared_buffers.adopt(self.infos, collectives, call)
         if self.optimizer_factory is not None:
             self.optimizer = self.optimizer_factory.build(self)
             self.optimizer.load_shared_state(shared_state)

@@ -47,6 +47,7 @@ def install_hooks(
     if scheduler not in unsharders:
         unsharders.insert(0, scheduler)
     undo.enter_context(scheduler.contexts.watch())
+    undo.enter_context(scheduler.transforms.allow())
     limits = prefetch_limits(config, (bucket.plan.numel for bucket in buckets))
     reuse = ReusePolicy(config)
     order = next((bucket.order for bucket in buckets if bucket.needs_peers), None)

@@ -23,6 +23,7 @@ from zerocore.zero.aliases import refuse_outdated
 from zerocore.zero.anchor import anchored
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.buffers import SharedBuffers
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
 from zerocore.zero.changes import ChangeDetector
 from zerocore.zero.describe import ParamGroups
@@ -62,6 +63,7 @@ class ShardedModel:
         self.infos: list[ParamInfo] = []
         self.buckets: list[Bucket] = []
         self.trained_buckets: list[Bucket] = []
+        self.shared_buffers = SharedBuffers(module)
         self.optimizer_factory = optimizer_factory
         self.optimizer: ShardOptimizer | None = None
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
@@ -113,8 +115,11 @@ class ShardedModel:
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        check_same_edits(self.order, self.trained_buckets, "step")
+        are_alike = check_same_edits(
+            self.order, self.trained_buckets, "step", self.shared_buffers.digest()
+        )
         self.reducer.drain()
+        self.shared_buffers.synchronize(self.collectives, "step", are_alike)
         self.adopt_edits()
         if any(bucket.persistent_views.has_outsiders for bucket in self.trained_buckets):
             check_adoptable(self.infos)  # `a.data = b.data` puts two on the same memory.
@@ -235,6 +240,7 @@ class ShardedModel:
         self.buckets = fill_buckets(planned, collectives, before)
         self.infos, self.collectives = planned.infos, collectives
         self._attach_buckets(call)
+        self.shared_buffers.adopt(self.infos, collectives, call)
         if self.optimizer_factory is not None:
             self.optimizer = self.optimizer_factory.build(self)
             self.optimizer.load_shared_state(shared_state)

@@ -6,31 +6,34 @@ Each rank updates its own fragment of a parameter, so the result would be a mix 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 
 from zerocore.comm.order import Order
 from zerocore.comm.world import name_ranks
 from zerocore.errors import RankMismatchError
 from zerocore.zero.bucket import Bucket
-from zerocore.zero.edits import as_octets
+from zerocore.zero.fingerprint import digests, fingerprint
 from zerocore.zero.params import Fragment
 from zerocore.zero.views import checked_value
 
 _ROUNDING = 1e-5  # Some kernels give the same edit other last bits on each rank.
 
 
-def check_same_edits(order: Order, buckets: Sequence[Bucket], call: str) -> None:
+def check_same_edits(
+    order: Order, buckets: Sequence[Bucket], call: str, along: float = 0.0
+) -> bool:
     """A barrier, which raises on all ranks if their copies of a trained parameter differ.
 
     Where no rank has edited anything, or all have made the same edits, it takes no further round.
+    It returns True only if all ranks pass the same `along`, which saves the caller a round.
     """
     shared = [bucket for bucket in buckets if bucket.group.size > 1]
     edited = [bucket.fragments[index] for bucket in shared for index in bucket.edited()]
     edited = [fragment for fragment in edited if fragment.info.parameter.requires_grad]
-    digests = dict(zip(map(_key, edited), _digests(edited), strict=True))
-    numbers = order.all_gather_number(call, hash(tuple(digests.items())) % 2**52)
-    if min(numbers) != max(numbers):
-        by_rank = order.all_gather_object(call, digests)
+    values = digests([fingerprint(checked_value(fragment.info)) for fragment in edited])
+    own = dict(zip(map(_key, edited), values, strict=True))
+    numbers = order.all_gather_number(call, hash((along, *own.items())) % 2**52)
+    if not (are_alike := min(numbers) == max(numbers)):
+        by_rank = order.all_gather_object(call, own)
         suspects = [
             fragment
             for bucket in sorted(shared, key=lambda bucket: bucket.key)
@@ -40,21 +43,11 @@ def check_same_edits(order: Order, buckets: Sequence[Bucket], call: str) -> None
         _compare_with_first_rank(order, suspects, call)
     for bucket in shared:
         bucket.edits.note_agreement()
+    return are_alike
 
 
 def _key(fragment: Fragment) -> int:
     return hash((fragment.bucket.key, fragment.index))
-
-
-def _digests(fragments: Sequence[Fragment]) -> list[int]:
-    """Fletcher's checksums, which unlike a sum depend on where a change is."""
-    sums = []
-    for fragment in fragments:
-        octets = as_octets(checked_value(fragment.info)).to(fragment.bucket.group.device)
-        running = F.pad(octets, (0, 8 - len(octets) % 8)).view(torch.int64).cumsum_(0)
-        sums += [running[-1].clone(), running.sum()]
-    numbers = torch.stack(sums).view(-1, 2).tolist() if sums else []
-    return [hash(tuple(pair)) for pair in numbers]
 
 
 def _compare_with_first_rank(order: Order, suspects: Sequence[Fragment], call: str) -> None:

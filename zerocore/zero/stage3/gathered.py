@@ -1,7 +1,8 @@
 """`zero.GatheredParameters`: reading and editing stage 3 parameters outside forward."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from zerocore.zero.adoption import return_freed_memory
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.init import shard_alone, shard_pending
+from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import PARAM
 from zerocore.zero.views import checked_value
+
+_open: list["GatheredParameters"] = []
 
 
 class GatheredParameters:
@@ -34,6 +38,7 @@ class GatheredParameters:
         self._parameters = [p for p in given or () if p is not None] if enabled else []
         self._modifier_rank = modifier_rank
         self._indices: dict[Bucket, list[int]] = {}
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         shard_pending(self._parameters)
@@ -53,33 +58,70 @@ class GatheredParameters:
             for bucket, indices in self._indices.items():
                 if bucket.plan.sharding.reshards:
                     bucket.views.summon(indices, bucket.gather)
+        if any(bucket.model for bucket in ordered):
+            # Autograd would save the parameters themselves, which are empty again by backward.
+            self._undo.enter_context(scheduler.saving_tensors())
+            _open.append(self)
+            self._undo.callback(_open.remove, self)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._undo.close()
+        keeps_edits = error is None and self._modifier_rank is not None
         for bucket, indices in self._indices.items():
-            if error is None and self._modifier_rank is not None and self._keep_edits(bucket):
+            # Where the modifier has no copy, the first rank that has one stands in for it.
+            ranks, infos = bucket.group.ranks, bucket.plan.infos
+            source = self._modifier_rank if self._modifier_rank in ranks else ranks[0]
+            if keeps_edits and _is_resized(bucket):
+                _shard_anew(bucket, source)
                 continue
+            values = {index: checked_value(infos[index]) for index in indices if keeps_edits}
             for index in indices if bucket.plan.sharding.reshards else ():
-                bucket.views.dismiss(index)
+                bucket.views.dismiss(index)  # First, or writing would change what autograd saved.
+            if values:
+                _write(bucket, values, source)
             if bucket.model is None:  # Still loading, so not in a hot loop.
                 return_freed_memory(bucket.plan.numel)
 
-    def _keep_edits(self, bucket: Bucket) -> bool:
-        """Broadcast the modifier's values. Returns whether the parameter has a new bucket."""
-        group, infos = bucket.group, bucket.plan.infos
-        # Where the modifier has no copy, the first rank that has one stands in for it.
-        source = self._modifier_rank if self._modifier_rank in group.ranks else group.ranks[0]
-        first, parameter = infos[0], infos[0].parameter
-        is_alone = bucket.plan.sharding.reshards and bucket.model is None and len(infos) == 1
-        if is_alone and (parameter.shape, parameter.dtype) != (first.shape, first.dtype):
-            parameter.data = value = parameter.data.to(group.device).contiguous()  # It was resized.
-            group.broadcast(value.view(-1), source)
-            offload = bucket.is_offloaded, bucket.store.declared[PARAM].is_pinned
-            shard_alone(parameter, first.name, group.through_backend(), *offload)
-            return True
 
-        with group.writing_shards(f"GatheredParameters ({infos[self._indices[bucket][0]].name})"):
-            for index in self._indices[bucket]:
-                flat = infos[index].flatten(checked_value(infos[index])).to(group.device, copy=True)
-                group.broadcast(flat, source)
-                bucket.write(index, infos[index].unflatten(flat))
-        return False
+@contextmanager
+def outside_gathered_parameters(model: object) -> Iterator[None]:
+    """Leave the blocks that have some of a `ShardedModel`'s parameters, and then enter them again.
+
+    Their copies would otherwise miss a change to the shards, and undo it on exit.
+    """
+    blocks = [block for block in _open if any(each.model is model for each in block._indices)]
+    for block in reversed(blocks):
+        block.__exit__(None, None, None)
+    try:
+        yield
+    except BaseException:
+        for block in blocks:  # The script's exit has nothing left to do.
+            block._indices = {}
+        raise
+    for block in blocks:
+        block.__enter__()
+
+
+def _is_resized(bucket: Bucket) -> bool:
+    """Whether it has one parameter from `zero.Init`, and that has another shape or dtype now."""
+    info, *others = bucket.plan.infos
+    is_alone = bucket.plan.sharding.reshards and bucket.model is None and not others
+    return is_alone and (info.parameter.shape, info.parameter.dtype) != (info.shape, info.dtype)
+
+
+def _shard_anew(bucket: Bucket, source: int) -> None:
+    group, (info,) = bucket.group, bucket.plan.infos
+    info.parameter.data = value = info.parameter.data.to(group.device).contiguous()
+    group.broadcast(value.view(-1), source)
+    offload = bucket.is_offloaded, bucket.store.declared[PARAM].is_pinned
+    shard_alone(info.parameter, info.name, group.through_backend(), *offload)
+
+
+def _write(bucket: Bucket, values: dict[int, torch.Tensor], source: int) -> None:
+    """Put the source's values into the shards, and let go of each."""
+    group, infos = bucket.group, bucket.plan.infos
+    with group.writing_shards(f"GatheredParameters ({infos[min(values)].name})"):
+        for index in list(values):
+            flat = infos[index].flatten(values.pop(index)).to(group.device, copy=True)
+            group.broadcast(flat, source)
+            bucket.write(index, infos[index].unflatten(flat))

@@ -10,6 +10,7 @@ the thread never launches anything else.
 
 import atexit
 import threading
+import time
 import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 _KEY = "question"
 # The thread's least pause in seconds, and the most requests a second that the store then gets.
-_UNTIL_NEEDED, _ONCE_NEEDED = (0.25, 1_000), (0.005, 10_000)
+_IDLE, _ALERT = (0.25, 1_000), (0.005, 10_000)
+_ALERT_SECONDS = 10.0  # After it was last needed, since one look asks many questions.
 _EXIT_PATIENCE_SECONDS = 1.0
 
 
@@ -31,7 +33,7 @@ class Responder:
     def __init__(self, order: "Order") -> None:
         self._order, self._ranks = weakref.ref(order), len(order.ranks)
         self._device = get_accelerator().current_device()
-        self._pace = _UNTIL_NEEDED
+        self._alert_until = 0.0
         self._is_ending = threading.Event()
         self._thread = threading.Thread(target=self._run, name="zerocore-responder", daemon=True)
         self._thread.start()
@@ -41,20 +43,25 @@ class Responder:
         get_accelerator().set_device(self._device)
         seen = None
         with suppress(RuntimeError):  # The store or a rank has gone, which the script will be told.
-            while not self._is_ending.wait(max(self._pace[0], self._ranks / self._pace[1])):
+            while not self._is_ending.wait(self._pause()):
                 if (order := self._order()) is None:
                     return
                 if (rounds := order.channel.rounds) == seen:
                     self._attend(order, rounds)
                 seen, order = rounds, None
 
+    def _pause(self) -> float:
+        least, most_requests = _ALERT if time.monotonic() < self._alert_until else _IDLE
+        return max(least, self._ranks / most_requests)
+
     def _attend(self, order: "Order", rounds: int) -> None:
         if order.is_asking:
             order.channel.store.set(_KEY, str(rounds))
-            self._pace = _ONCE_NEEDED
         elif order.may_be_asked and order.channel.store.add(_KEY, 0) == rounds + 1:
             order.answer_while_away(rounds)
-            self._pace = _ONCE_NEEDED
+        else:
+            return
+        self._alert_until = time.monotonic() + _ALERT_SECONDS
 
     def _end(self) -> None:
         """A thread that is inside the store when the interpreter ends aborts the process."""

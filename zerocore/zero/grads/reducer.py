@@ -51,8 +51,6 @@ class Reducer:
         self.reached_boundary = False  # Whether the last backward was its window's last.
         self.is_unreduced = False  # Whether it has left gradients in the ranks' local sums.
         self.reduces_each_backward = zero.stage >= 2
-        self.visible = VisibleGradients(self)
-        self.ungrouped = UngroupedGradients(self, zero.stage3_max_live_parameters)
         self._accumulation = accumulation
         self._most_in_flight = 1 if zero.overlap_comm else 0
         self._last_share: float | None = None
@@ -62,6 +60,8 @@ class Reducer:
         self._in_order: list[Bucket] = []
         self._policy = ReducePolicy([])
         self._hooks: list[RemovableHandle] = []
+        self.ungrouped = UngroupedGradients(self, zero.stage3_max_live_parameters)
+        self.visible = VisibleGradients(self)  # Last, as the responder may then look at all this.
 
     def attach(self, buckets: Sequence[Bucket]) -> None:
         """Take the gradients of these buckets from now on, and of no others."""

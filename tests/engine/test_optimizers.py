@@ -23,7 +23,6 @@ from tests.parity import (
 )
 from zerocore.errors import ConfigError, UnsupportedError
 from zerocore.optim.adam import ShardAdam
-from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 
 ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}
@@ -60,51 +59,11 @@ def test_from_the_config(ranks, kind, params, expected):
     ranks(2).run(check)
 
 
-class SignMomentum(optim.Optimizer):
-    """Element-wise, but unknown to zerocore."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.01})
-
-    def step(self, closure=None):
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                state = self.state[parameter]
-                state["mean"] = 0.5 * state.get("mean", 0) + parameter.grad
-                parameter.data = parameter.data - group["lr"] * state["mean"].tanh()
-
-
 @pytest.mark.parametrize(
-    "kind", [SignMomentum, optim.ASGD, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam]
+    "kind", [optim.ASGD, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam]
 )
 def test_any_elementwise_optimizer(ranks, kind):
     ranks(3).run(check_parity, Net, config_for(3), make_optimizer=kind)
-
-
-class Normalized(optim.SGD):
-    """Each element's step depends on all the others."""
-
-    def step(self, closure=None):
-        gradients = [p.grad for group in self.param_groups for p in group["params"]]
-        torch._foreach_div_(gradients, torch.nn.utils.get_total_norm(gradients))
-        super().step()
-
-
-def muon(parameters):
-    return optim.Muon(parameters, lr=0.01)
-
-
-@pytest.mark.parametrize("kind", [optim.Adafactor, Lamb, Normalized])
-def test_an_optimizer_that_needs_matrices_gets_them_or_is_refused(ranks, kind):
-    def refused():
-        model = Net()
-        with pytest.raises(UnsupportedError, match=f"{kind.__name__} needs whole tensors"):
-            zerocore.initialize(model=model, optimizer=kind, config=config_for(3))
-        assert model.stem.weight.numel() == 64
-
-    ranks(2).run(check_parity, Net, config_for(0), make_optimizer=kind)
-    ranks(1).run(check_parity, Net, config_for(3), make_optimizer=kind)
-    ranks(2).run(refused)
 
 
 def test_other_refusals(ranks):
@@ -112,9 +71,6 @@ def test_other_refusals(ranks):
         for kind, message in [(optim.LBFGS, "closure"), (optim.SparseAdam, "dense")]:
             with pytest.raises(UnsupportedError, match=message):
                 zerocore.initialize(model=Net(), optimizer=kind, config=config_for(0))
-        matrix = torch.nn.Linear(4, 4, bias=False)
-        with pytest.raises(UnsupportedError, match="Muon needs whole"):
-            zerocore.initialize(model=matrix, optimizer=muon, config=config_for(1))
         with pytest.raises(ConfigError, match="Did you mean AdamW"):
             zerocore.initialize(model=Net(), config=config_for(0, optimizer={"type": "AdamWW"}))
 

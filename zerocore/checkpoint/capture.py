@@ -98,15 +98,19 @@ class _Parts:
         arrays = {"value": (value := state.elements.get(PENDING_MASTER, master))}
         if value is not master and not torch.equal(value, master):
             arrays["master"] = master  # An update is still on its way to these elements.
-        arrays.update({STATE_PREFIX + key: flat for key, flat in state.elements.items()})
         if fragment.is_used:
             arrays["gradient"] = fragment.grad
 
         is_sharded = fragment.bucket.plan.sharding.optimizer_shards > 1
-        for name, flat in arrays.items():
-            whole = Slice.of(record, name, info.numel, fragment.elements.start, flat)
+        runs = [(name, fragment.elements, flat) for name, flat in arrays.items()]
+        if (here := optimizer.state_range(fragment)) is not None:
+            runs += [(STATE_PREFIX + key, here, flat) for key, flat in state.elements.items()]
+        for name, elements, flat in runs:
+            whole = Slice.of(record, name, info.numel, elements.start, flat)
             yield whole if is_sharded else self._share_of(whole, info.placement.ranks)
-        if state.shared and self._writers(info.placement.ranks)[0] == self._rank:
+        owner = optimizer.owner_of(fragment)
+        writer = self._writers(info.placement.ranks)[0] if owner is None else owner
+        if state.shared and writer == self._rank:
             yield Slice.of_object(record, "shared", state.shared)
 
     def frozen(self) -> Iterator[Slice]:

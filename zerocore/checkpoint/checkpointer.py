@@ -172,8 +172,13 @@ class Checkpointer:
     def _quiesce(self, control: Control) -> None:
         """Adopt edits, and wait for pending reduce-scatters. No peer reads until the call ends."""
         control.barrier()
-        control.run(self._model.adopt_edits)
+        control.run(self._adopt_edits)
         control.run(self._model.reducer.drain)
+
+    def _adopt_edits(self) -> None:
+        self._model.adopt_edits()
+        if self._run.optimizer is not None:
+            self._run.optimizer.adopt_state_edits()
 
     def _open(self, control: Control, root: Path, tag: str | None, trust: bool) -> Reader | None:
         """The checkpoint that the first rank sees, since the nodes' own disks may be behind."""

@@ -54,6 +54,7 @@ def collect_objects(run: TrainState) -> dict[str, Any]:
     """This rank's objects, by their names in the checkpoint."""
     objects: dict[str, Any] = {"progress": asdict(_progress(run)), "random": _random_state()}
     if (optimizer := run.optimizer) is not None:
+        optimizer.check_can_save()
         objects["optimizer"] = {
             "kind": optimizer_kind(optimizer.source),
             "groups": group_settings(optimizer.source.param_groups),

@@ -61,9 +61,11 @@ class Restoration:
         self.client_state = {**counters, **(self._object("client_state") or {})}
 
         self._shared = {
-            info: reader.read_object(record, "shared")
-            for info, record in found.parameters.items()
-            if self._optimizer and info.is_trained and "shared" in record.arrays
+            fragment.info: reader.read_object(record, "shared")
+            for fragment in run.model.fragments()
+            if (record := found.parameters.get(fragment.info))
+            and "shared" in record.arrays
+            and self._state_range(fragment) is not None
         }
         for record, array, elements in self._ranges():
             reader.verify(record, array, elements)
@@ -94,6 +96,7 @@ class Restoration:
                     self._restore_gradients(fragment)
             for index, settings in self._settings.items():
                 optimizer.source.param_groups[index].update(settings)
+            optimizer.show_state()
         if self._options.custom_load_fn is None:
             self._restore_frozen()
         if self._buffers:
@@ -176,21 +179,28 @@ class Restoration:
         parameters = self._found.parameters
         for fragment in self._run.model.fragments():
             if record := parameters.get(fragment.info):
+                here = self._state_range(fragment)
                 for array in record.arrays if self._optimizer else ["value"]:
-                    if array != "shared":
-                        yield record, array, fragment.elements
+                    elements = here if array.startswith(STATE_PREFIX) else fragment.elements
+                    if array != "shared" and elements is not None:
+                        yield record, array, elements
             if self._keeps_window and (held := self._held_gradient(fragment)):
                 yield held, "value", slice(None)
         for info, elements, _, _ in frozen_elements(self._run.model):
             if record := parameters.get(info):
                 yield record, "value", elements
 
+    def _state_range(self, fragment: Fragment) -> slice | None:
+        """The elements whose optimizer state this rank reads, if it reads any."""
+        optimizer = self._run.optimizer
+        return optimizer.state_range(fragment) if optimizer and self._optimizer else None
+
     def _fragment_state(self, fragment: Fragment, old: FragmentState) -> FragmentState:
         """The state to restore. It is read into the old one's tensors, or a split master's copy."""
         reader, record, master = self._reader, self._found.parameters.get(fragment.info), old.master
         if record is None:
             return FragmentState(master, {}, {})
-        elements = self._elements(fragment, record, old.elements, master) if self._optimizer else {}
+        elements = self._elements(fragment, record, old.elements, master)
         if self._options.custom_load_fn is None:
             for array in ("value", "master") if self._optimizer else ("value",):
                 if array in record.arrays:
@@ -205,16 +215,16 @@ class Restoration:
     def _elements(
         self, fragment: Fragment, record: Record, old: dict[str, torch.Tensor], master: torch.Tensor
     ) -> dict[str, torch.Tensor]:
-        elements = {}
+        elements, here = {}, self._state_range(fragment)
         for array in record.arrays:
-            if array.startswith(STATE_PREFIX):
+            if array.startswith(STATE_PREFIX) and here is not None:
                 key, dtype = array.removeprefix(STATE_PREFIX), self._reader.dtype(record, array)
                 if dtype == self._reader.dtype(record):  # Then it follows the master's precision.
                     dtype = master.dtype
                 flat = old.get(key)
                 if flat is None or flat.dtype != dtype:
-                    flat = torch.empty_like(master, dtype=dtype)
-                self._reader.read_into(flat, record, array, fragment.elements)
+                    flat = master.new_empty(here.stop - here.start, dtype=dtype)
+                self._reader.read_into(flat, record, array, here)
                 elements[key] = flat
         return elements
 

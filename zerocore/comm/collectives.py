@@ -143,6 +143,19 @@ class Collectives:
             return Handle(buffer)
         return Handle(buffer, dist.all_reduce(buffer, group=self._process_group, async_op=True))
 
+    def all_to_all(
+        self,
+        output: torch.Tensor,
+        source: torch.Tensor,
+        output_sizes: list[int],
+        source_sizes: list[int],
+    ) -> Handle[torch.Tensor]:
+        """Send each peer its run of `source`, and receive one. This rank's own runs are empty."""
+        work = dist.all_to_all_single(
+            output, source, output_sizes, source_sizes, self._process_group, async_op=True
+        )
+        return Handle(output, work, source, self.order.channel)
+
     def broadcast(self, buffer: torch.Tensor, source: int) -> None:
         """Overwrite a flat buffer with the one on global rank `source`."""
         if not self.is_alone and buffer.numel():

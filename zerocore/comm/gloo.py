@@ -2,7 +2,7 @@
 
 gloo's reduce-scatter is an all-reduce of a copy, and its all-gather fills a copy too. Its
 broadcasts and all-to-alls work in place, but queue for two threads, and then often use a link one
-way at a time. So these two are made of sends and receives, all posted at once.
+way at a time. So these three are made of sends and receives, all posted at once.
 """
 
 from collections.abc import Mapping, Sequence
@@ -99,6 +99,21 @@ class GlooCollectives(Collectives):
         work = _Transfers(self._process_group, sends, receives)
         parts = self._with_own_part([*receives.values()], own, senders)
         return Handle(parts, work, packed, self.order.channel)
+
+    def all_to_all(
+        self,
+        output: torch.Tensor,
+        source: torch.Tensor,
+        output_sizes: list[int],
+        source_sizes: list[int],
+    ) -> Handle[torch.Tensor]:
+        assert self._process_group is not None and not source_sizes[self.index]
+        sends, receives = (
+            {index: run for index, run in enumerate(buffer.split(sizes)) if len(run)}
+            for buffer, sizes in ((source, source_sizes), (output, output_sizes))
+        )
+        work = _Transfers(self._process_group, sends, receives)
+        return Handle(output, work, source, self.order.channel)
 
     def _with_own_part(
         self, parts: list[Part], own: Part | None, senders: Mapping[int, Any]

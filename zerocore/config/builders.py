@@ -27,6 +27,7 @@ from zerocore.config.values import (
 
 _KERNEL_CHOICE = "zerocore chooses the kernel."
 _ParamsByType = dict[str, type[Section]]
+_NewtonSchulz = Annotated[Literal["gram", "standard"], AnyCase, Expects('"gram" or "standard"')]
 _WarmupType = Annotated[Literal["log", "linear"], AnyCase, Expects('"log" or "linear"')]
 
 
@@ -76,6 +77,19 @@ class LambParams(_OptimizerParams):
     bias_correction: Flag = works(True, "Correct the step size for the moments' start at zero.")
     max_coeff: Number = works(10.0, "Upper limit of the trust ratio.")
     min_coeff: Number = works(0.01, "Lower limit of the trust ratio.")
+
+
+class MuonParams(_OptimizerParams):
+    lr: Number = works(0.02, "The rate of both halves. Without it Adam's is 3e-4.")
+    muon_lr: Number | None = works(None, "The matrices' rate, in place of `lr`.")
+    adam_lr: Number | None = works(None, "The other parameters' rate, in place of `lr`.")
+    momentum: Share = works(0.95, "The decay rate of the matrices' momentum.")
+    ns_method: _NewtonSchulz = works("gram", "Whether to iterate on the smaller Gram matrix.")
+    betas: Betas = works((0.9, 0.95), "Decay rates of Adam's two moments.")
+    eps: Number = works(1e-10, "Added to Adam's denominator.")
+    adam_w_mode: Flag = works(True, "Decouple Adam's weight decay.")
+    torch_adam: Flag | None = hint(_KERNEL_CHOICE)
+    per_head_muon: Flag = refused("Muon orthogonalises whole matrices. Remove the key.")
 
 
 class _ScheduleParams(Section):
@@ -218,6 +232,7 @@ class OptimizerConfig(BuilderConfig):
         "Adagrad": AdagradParams,
         "SGD": SgdParams,
         "Lamb": LambParams,
+        "Muon": MuonParams,
     }
     torch_module: ClassVar[str] = "torch.optim"
     torch_base_class: ClassVar[str] = "Optimizer"

@@ -10,17 +10,17 @@ from zerocore.config import Config
 from zerocore.errors import ConfigError
 from zerocore.optim import zenflow
 from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, is_fusable
-from zerocore.optim.adapter import TorchAdapter
-from zerocore.optim.engine_optimizer import (
-    EngineOptimizer,
-    forbid_direct_load,
-    forbid_direct_step,
-    warn_of_empty_state,
-)
+from zerocore.optim.adapter import ElementwiseAdapter
+from zerocore.optim.engine_optimizer import EngineOptimizer
+from zerocore.optim.hooks import guard
+from zerocore.optim.kinds import check_steppable, is_elementwise
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
+from zerocore.optim.muon import Muon, ShardMuon
 from zerocore.optim.schedules import build_scheduler
-from zerocore.torch_internals import mark_as_stepped
+from zerocore.optim.whole.family import check_inner_optimizers
+from zerocore.optim.whole.methods import wrap_methods
+from zerocore.optim.whole.optimizer import WholeAdapter
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.plan import BucketPlan, declare_buffers
@@ -41,7 +41,7 @@ def choose_optimizer(
         if given is None and not parameters:
             return None
         if given is None:
-            optimizer = _build_from_config(config, parameters)
+            optimizer = _build_from_config(config, parameters, model)
         elif callable(given):
             optimizer = given(parameters)
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -59,14 +59,14 @@ class OptimizerFactory:
         self,
         source: torch.optim.Optimizer,
         config: Config,
-        ranks: int,
         steps_per_epoch: Callable[[], int | None] = lambda: None,
     ) -> None:
         self.source = source
-        self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
+        self._config, self._steps_per_epoch = config, steps_per_epoch
         self._zenflow = config.zero_optimization.zenflow
         self._worker: zenflow.Worker | None = None
         self._is_guarded = False
+        self._owners: dict[int, int] = {}  # Of whole parameters, by id. They outlast a rebuild.
 
     def check(self) -> None:
         """Refuse what `build` could not make."""
@@ -80,13 +80,11 @@ class OptimizerFactory:
             return
         if self._zenflow is not None:
             raise ConfigError(
-                "zero_optimization.zenflow needs Adam or AdamW, without amsgrad, maximize or step "
-                f"hooks, but the optimizer is {type(self.source).__name__}. Change it, or remove "
-                "zenflow."
+                "zero_optimization.zenflow needs Adam or AdamW, without amsgrad or maximize, but "
+                f"the optimizer is {type(self.source).__name__}. Change it, or remove zenflow."
             )
-        TorchAdapter.check(
-            self.source, self._config.zero_optimization.stage > 0 and self._ranks > 1
-        )
+        check_steppable(self.source)
+        check_inner_optimizers(self.source)
 
     def declare_buffers(self, plan: BucketPlan, states: int = len(MOMENTS)) -> dict[str, Buffer]:
         """A bucket's buffers. One that allocates its own state is counted as keeping `states`."""
@@ -100,18 +98,27 @@ class OptimizerFactory:
     def build(self, model: ShardedModel) -> ShardOptimizer:
         """An optimizer without state, for the model's current buckets."""
         source, undo = self.source, model.on_close
+        kind = self._kind()
         if not self._is_guarded:
             self._is_guarded = True
-            mark_as_stepped(source)
-            undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
-            undo.enter_context(source.register_load_state_dict_pre_hook(forbid_direct_load))
-            undo.enter_context(source.register_state_dict_pre_hook(warn_of_empty_state))
+            guard(source, undo)
+            if kind is WholeAdapter:
+                wrap_methods(source, model)
+        if kind is WholeAdapter:
+            return WholeAdapter(source, model, self._owners)
         if self._zenflow is None:
-            return (ShardAdam if is_fusable(source) else TorchAdapter)(source, model)
+            return kind(source, model)
         if self._worker is None:
             self._worker = zenflow.start_worker(self._zenflow)
             undo.callback(self._worker.close)
         return zenflow.ZenFlow(source, model, self._zenflow, self._worker, self._steps_per_epoch())
+
+    def _kind(self) -> type[ShardOptimizer]:
+        if is_fusable(self.source):
+            return ShardAdam
+        if type(self.source) is Muon:
+            return ShardMuon
+        return ElementwiseAdapter if is_elementwise(self.source) else WholeAdapter
 
 
 def choose_scheduler(given: Any, optimizer: torch.optim.Optimizer | None, config: Config) -> Any:
@@ -131,13 +138,17 @@ def choose_scheduler(given: Any, optimizer: torch.optim.Optimizer | None, config
     return section and build_scheduler(section.type, section.params, optimizer)
 
 
-def _build_from_config(config: Config, parameters: list[Any]) -> torch.optim.Optimizer:
+def _build_from_config(
+    config: Config, parameters: list[Any], model: nn.Module
+) -> torch.optim.Optimizer:
     section = config.optimizer
     assert section is not None
     for key, obstacle in section.obstacles().items():
         raise ConfigError(f"optimizer.{key}: {obstacle}")
     arguments = dict(section.params)
     kind = {"Lion": Lion, "Lamb": Lamb}.get(section.type) or getattr(torch.optim, section.type)
+    if section.type == "Muon":
+        kind, arguments["model"] = Muon, model
     if section.type in ("Adam", "AdamW"):
         kind = FusedAdam
         if section.type == "AdamW":

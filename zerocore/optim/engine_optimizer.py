@@ -1,46 +1,18 @@
-"""What the script sees of the optimizer, and the hooks that guard its own."""
+"""What the script sees of the optimizer."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from zerocore.errors import UnsupportedError, UsageError
-from zerocore.log import warn_once
+from zerocore.errors import UsageError
 from zerocore.op_builder import SplitMaster
+from zerocore.optim.hooks import forbid_direct_step
 from zerocore.step.loss_scale import LossScaler
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer
-from zerocore.zero.params import Fragment, lookup_trained
-
-_STEP_THROUGH_ENGINE = (
-    "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
-    "Call engine.step() in place of optimizer.step()."
-)
-
-
-def forbid_direct_load(*_: Any) -> None:
-    """A hook for the script's own optimizer, whose state the engine has taken."""
-    raise UsageError(
-        "The engine holds this optimizer's state, in shards. Load it before `initialize`, or use "
-        "engine.load_checkpoint or engine.optimizer.load_state_dict."
-    )
-
-
-def warn_of_empty_state(*_: Any) -> None:
-    """A hook for the same optimizer's `state_dict`."""
-    warn_once(
-        "Your optimizer's state_dict() has no state, since the engine holds it in shards. "
-        "Use engine.save_checkpoint or engine.optimizer.state_dict()."
-    )
-
-
-def forbid_direct_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A step hook that raises unless the optimizer has been lent fragments to work on."""
-    if any(lookup_trained(p) for group in optimizer.param_groups for p in group["params"]):
-        raise UsageError(_STEP_THROUGH_ENGINE)
+from zerocore.zero.params import Fragment
 
 
 class EngineOptimizer(torch.optim.Optimizer):
@@ -64,25 +36,31 @@ class EngineOptimizer(torch.optim.Optimizer):
         return self._model.optimizer
 
     @property
-    def state(self) -> Mapping[torch.Tensor, dict[str, Any]]:  # type: ignore[override]
-        """The state of this rank's fragment of each parameter."""
-        shards = self._shards
-        states = {
-            fragment.info.parameter: shards.snapshot(fragment)
-            for fragment in shards.model.fragments()
-        }
-        return MappingProxyType({p: state.shared | state.elements for p, state in states.items()})
+    def state(self) -> Any:
+        """That of the script's optimizer, which has this rank's share."""
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
+    def __getattr__(self, name: str) -> Any:
+        """What only the script's optimizer has, such as a schedule-free one's `eval`."""
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self.optimizer, name)
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        raise UsageError(_STEP_THROUGH_ENGINE)
+        forbid_direct_step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._model.reducer.zero_grad()
 
     def register_step_pre_hook(self, hook: Any) -> Any:
-        raise UnsupportedError("Register step hooks on your own optimizer, before `initialize`.")
+        return self.optimizer.register_step_pre_hook(hook)
 
-    register_step_post_hook = register_step_pre_hook
+    def register_step_post_hook(self, hook: Any) -> Any:
+        return self.optimizer.register_step_post_hook(hook)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """The engine gives its parameters buckets at its next call. All ranks add the group."""
@@ -91,10 +69,8 @@ class EngineOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share of the state. Only a checkpoint can move to other ranks."""
         shards = self._shards
-        fragments = {
-            fragment.info.name: _encode(fragment, shards.snapshot(fragment))
-            for fragment in shards.model.fragments()
-        }
+        shards.adopt_state_edits()
+        fragments = {each.info.name: _encode(shards, each) for each in shards.model.fragments()}
         groups = group_settings(self.param_groups)
         return {"pieces": fragments, "shared": shards.shared_state(), "param_groups": groups}
 
@@ -104,18 +80,21 @@ class EngineOptimizer(torch.optim.Optimizer):
         model.follow_changes()
         shards = self._shards
         for fragment in model.fragments():
-            if saved.get(fragment.info.name, {}).get("range") != _range_of(fragment):
+            piece = saved.get(fragment.info.name, {})
+            if (piece.get("range"), piece.get("owner")) != _place_of(shards, fragment):
                 raise UsageError(
                     f"This optimizer state does not hold this rank's part of {fragment.info.name}. "
                     "Use engine.save_checkpoint and engine.load_checkpoint, which reshard."
                 )
         model.order.barrier("optimizer.load_state_dict")
         model.adopt_edits()
+        shards.adopt_state_edits()
         shards.discard_pending()
         shards.load_shared_state(state_dict["shared"])
         for fragment in model.fragments():
             shards.restore(fragment, _decode(saved[fragment.info.name]))
             fragment.is_restored = True
+        shards.show_state()
         model.all_gather_params("optimizer.load_state_dict")
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(settings)
@@ -124,11 +103,13 @@ class EngineOptimizer(torch.optim.Optimizer):
         return f"EngineOptimizer({self.optimizer!r})"
 
 
-def _encode(fragment: Fragment, state: FragmentState) -> dict[str, Any]:
+def _encode(shards: ShardOptimizer, fragment: Fragment) -> dict[str, Any]:
     """Plain dicts, for `torch.load`. A split master stays so, since views take no memory."""
-    master = state.stored_master
+    state = shards.snapshot(fragment)
+    master, (elements, owner) = state.stored_master, _place_of(shards, fragment)
     return {
-        "range": _range_of(fragment),
+        "range": elements,
+        "owner": owner,
         "master": master._asdict() if isinstance(master, SplitMaster) else master,
         "elements": state.elements,
         "shared": state.shared,
@@ -142,8 +123,8 @@ def _decode(saved: dict[str, Any]) -> FragmentState:
     return FragmentState(master, *copy.deepcopy((saved["elements"], saved["shared"])))
 
 
-def _range_of(fragment: Fragment) -> tuple[int, int]:
-    return fragment.elements.start, fragment.elements.stop
+def _place_of(shards: ShardOptimizer, fragment: Fragment) -> tuple[tuple[int, int], int | None]:
+    return (fragment.elements.start, fragment.elements.stop), shards.owner_of(fragment)
 
 
 def group_settings(param_groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Carrying training state into new buckets, which may be cut differently from the old ones."""
 
+import io
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,12 +20,14 @@ class Saved(NamedTuple):
     shared: dict[str, Any]
     grad: torch.Tensor | None
     has_state: bool
+    owner: int | None  # Of `elements` and `shared`, if only one rank has them.
 
 
 def save_state(
     optimizer: ShardOptimizer, infos: Iterable[ParamInfo], same_optimizer: bool, same_engine: bool
 ) -> dict[int, Saved]:
     """What buckets for `infos` may keep, by parameter id. The master weights always pass on."""
+    optimizer.adopt_state_edits()
     if not same_engine:
         optimizer.flush()
     saved, trained = {}, {id(info.parameter): info for info in infos if info.is_trained}
@@ -46,6 +49,7 @@ def save_state(
             state.shared,
             fragment.grad if same_engine and fragment.is_used else None,
             has_state=same_optimizer and fragment.has_state,
+            owner=optimizer.owner_of(fragment) if same_optimizer else None,
         )
     return saved
 
@@ -59,11 +63,13 @@ def restore_state(optimizer: ShardOptimizer, saved: dict[int, Saved]) -> bool:
     for fragment in optimizer.model.fragments():
         info = fragment.info
         fragment.bucket.store.master(fragment.index)  # Made only now, as the old ones are freed.
+        unsharded = optimizer.take_unsharded_state(fragment)
         if old := saved.pop(id(info.parameter), None):
             _restore_saved(optimizer, fragment, old)
             has_widened |= old.fragment.info.dtype.itemsize < info.dtype.itemsize
-        if state := optimizer.source.state.pop(info.parameter, None):
-            _restore_unsharded(optimizer, fragment, state)
+        if unsharded:
+            _restore_unsharded(optimizer, fragment, unsharded)
+    optimizer.show_state()
     return has_widened
 
 
@@ -80,8 +86,16 @@ def _restore_saved(optimizer: ShardOptimizer, fragment: Fragment, saved: Saved) 
         before = recut(joined(saved.master)).to(master)
         is_unchanged = before.to(old.info.flat_dtype).to(fragment.info.flat_dtype) == master
         master = torch.where(is_unchanged, before, master)
-    elements = {key: recut(saved.elements[key]) for key in sorted(saved.elements)}
-    optimizer.restore(fragment, FragmentState(master, elements, saved.shared))
+    elements, shared, owner = saved.elements, saved.shared, optimizer.owner_of(fragment)
+    if saved.owner is None and owner is None:
+        elements = {key: recut(elements[key]) for key in sorted(elements)}
+    elif saved.owner is None:
+        elements = {
+            key: old.info.flatten(old.all_gather(elements[key])) for key in sorted(elements)
+        }
+    elif saved.owner != owner:
+        elements, shared = _broadcast(old, (elements, shared), saved.owner)
+    optimizer.restore(fragment, FragmentState(master, elements, shared))
     fragment.is_restored = saved.has_state
     if saved.grad is not None:
         fragment.bucket.grad_shard.mark_used(fragment.index)
@@ -95,15 +109,30 @@ def _restore_unsharded(
     tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
     if info.numel and any(value.ndim and not value.numel() for value in tensors.values()):
         return  # It was made for a parameter that zero.Init had emptied.
-    master = fragment.master
+    master, here = fragment.master, optimizer.state_range(fragment) or slice(0)
+    flats = {
+        k: info.flatten(v)[here] for k, v in tensors.items() if k != "step" and info.is_like(v)
+    }
     elements = {
-        key: torch.empty_like(master).copy_(info.flatten(value)[fragment.elements])
-        for key, value in tensors.items()
-        if key != "step" and value.shape == info.shape
+        key: flat.to(master.device, master.dtype if flat.is_floating_point() else None, copy=True)
+        for key, flat in flats.items()
     }
     shared = {key: value for key, value in state.items() if key not in elements}
     optimizer.restore(fragment, FragmentState(master, elements, shared))
     fragment.is_restored = True
+
+
+def _broadcast(fragment: Fragment, value: Any, source: int) -> Any:
+    """The tensors and plain values that rank `source` has, on the host of each of the bucket's."""
+    group, buffer = fragment.bucket.group, io.BytesIO()
+    torch.save(value, buffer)
+    data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(group.device)
+    length = torch.tensor([len(data)], device=group.device)
+    group.broadcast(length, source)
+    if group.order.rank != source:
+        data = data.new_empty(int(length))
+    group.broadcast(data, source)
+    return torch.load(io.BytesIO(data.cpu().numpy().data), "cpu", weights_only=True)
 
 
 def _is_cut_alike(first: Fragment, second: Fragment) -> bool:

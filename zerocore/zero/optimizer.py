@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from zerocore.errors import UsageError
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
 from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
-from zerocore.zero.store import Buffer, Category, Tier, state_name
+from zerocore.zero.state_view import StateView, plain_state
+from zerocore.zero.store import MASTER, PARAM_COPY, Buffer, Category, Tier, state_name
 
 if TYPE_CHECKING:
+    from zerocore.zero.bucket import Bucket
     from zerocore.zero.model import ShardedModel
 
 # ZenFlow's keys in a saved state, which any other optimizer must be able to load.
@@ -25,8 +29,8 @@ class FragmentState:
     """All that an optimizer knows of one fragment, in a form that does not depend on the cut."""
 
     stored_master: torch.Tensor | SplitMaster
-    elements: dict[str, torch.Tensor]  # Flat, and as long as the fragment.
-    shared: dict[str, Any]  # Equal on all ranks: numbers, and tensors of any shape.
+    elements: dict[str, torch.Tensor]  # Flat, for the elements in `ShardOptimizer.state_range`.
+    shared: dict[str, Any]  # Anything else. It is equal on all ranks, unless one owns the state.
 
     @property
     def master(self) -> torch.Tensor:
@@ -57,6 +61,16 @@ class ShardOptimizer(ABC):
     def update(self, multiplier: float) -> None:
         """Step each used fragment on `multiplier` times its gradient, and write its weight."""
 
+    def owner_of(self, fragment: Fragment) -> int | None:
+        """The one rank that has all of the parameter's state. None if each has its fragment's."""
+        return None
+
+    def state_range(self, fragment: Fragment) -> slice | None:
+        """The parameter's elements that this rank has the state of. None if another owns it."""
+        if (owner := self.owner_of(fragment)) is None:
+            return fragment.elements
+        return slice(0, fragment.info.numel) if owner == self.model.mesh.rank else None
+
     def snapshot(self, fragment: Fragment) -> FragmentState:
         """The fragment's state now, with no word to other ranks. Its tensors may be live ones."""
         if fragment.weight is not None:
@@ -70,29 +84,58 @@ class ShardOptimizer(ABC):
 
         No peer may be reading weights meanwhile, and `model.all_gather_params` must follow.
         """
-        state, master = state.without_zenflow(), fragment.stored_master
-        if isinstance(master, SplitMaster):
-            master.write(state.master)
-        else:
-            master.copy_(state.master)
-            if fragment.weight is not None:
-                fragment.weight.copy_(master)
+        state = state.without_zenflow()
+        write_master(fragment, state.master)
         fragment.state = dict(state.shared)
         for key, value in state.elements.items():
             stored = stored_state(fragment, key)
             kept = value.to(fragment.master.device) if stored is None else stored.copy_(value)
             fragment.state[key] = kept
 
+    def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
+        """Remove and return what the script's optimizer had for the parameter before the engine."""
+        return plain_state(self.source).pop(fragment.info.parameter, {})
+
+    def adopt_state_edits(self) -> None:
+        """Take over what the script has done to `source.state`; see Note [Viewing the state]."""
+        state: Any = self.source.state
+        if not isinstance(state, StateView):  # The script has assigned another dict.
+            assigned, state = dict(state), StateView.install(self.source)
+            state.clear()
+            state.update(assigned)
+        state.adopt_edits()
+
+    def show_state(self) -> None:
+        """Have `source.state` show the state as it is now."""
+        StateView.install(self.source).refresh()
+
     def write_state(self, fragment: Fragment, key: str, value: torch.Tensor) -> None:
         """Replace one of the `elements` of the fragment's snapshot."""
         self.snapshot(fragment).elements[key].copy_(value)
 
+    def owned_state(self, fragment: Fragment, key: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A copy of one of an owner's `elements`, and on that rank the original. Collective."""
+        owner, group, info = self.owner_of(fragment), fragment.bucket.group, fragment.info
+        assert owner is not None
+        own = self.snapshot(fragment).elements.get(key)
+        # The last element says whether there are any.
+        flat = torch.zeros(info.numel + 1, dtype=fragment.master.dtype, device=group.device)
+        if own is not None:
+            flat[:-1], flat[-1] = own, 1
+        group.broadcast(flat, owner)
+        if not flat[-1]:
+            raise UsageError(f"{info.name} has no per-element optimizer state {key!r}.")
+        return info.unflatten(flat[:-1]), own
+
     def shared_state(self) -> dict[str, Any]:
-        """State that belongs to no fragment. It is JSON, and equal on all ranks."""
+        """State that belongs to no fragment. It is equal on all ranks."""
         return {}
 
     def load_shared_state(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Take what `shared_state` gave, which may be empty."""
+
+    def check_can_save(self) -> None:  # noqa: B027
+        """Raise if there is state that the snapshots and `shared_state` lack."""
 
     def discard_pending(self) -> None:  # noqa: B027
         """Begin a load, by forgetting the work that has not landed."""
@@ -147,3 +190,24 @@ def stored_state(fragment: Fragment, key: str) -> torch.Tensor | None:
     """The fragment's part of the store's buffer for this key of the state, if it has one."""
     store, name = fragment.bucket.store, state_name(key)
     return store.fragments(name)[fragment.index] if name in store.declared else None
+
+
+@contextmanager
+def writing_masters(buckets: Iterable["Bucket"]) -> Iterator[None]:
+    """A block that updates whole master weights. They have any edits, and the weights follow."""
+    stores = [bucket.store for bucket in buckets if MASTER in bucket.store.declared]
+    for store in stores:
+        follow_edits(store[MASTER], store.shard(PARAM_COPY))
+    yield
+    for store in stores:
+        store.shard(PARAM_COPY).copy_(store[MASTER])
+
+
+def write_master(fragment: Fragment, values: torch.Tensor) -> None:
+    """Set the fragment's master weights, and the weights beside them."""
+    if isinstance(master := fragment.stored_master, SplitMaster):
+        master.write(values)
+    else:
+        master.copy_(values)
+        if fragment.weight is not None:
+            fragment.weight.copy_(master)

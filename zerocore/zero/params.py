@@ -60,6 +60,14 @@ class ParamInfo:
             return torch.view_as_complex(flat.view(*self.shape, 2))
         return flat.view(self.shape)
 
+    def is_like(self, value: Any) -> bool:
+        """Whether `value` is an ordinary tensor with an element for each of this parameter's."""
+        return (
+            type(value) is torch.Tensor
+            and value.layout == torch.strided
+            and (value.shape, value.is_complex()) == (self.shape, self.dtype.is_complex)
+        )
+
 
 @dataclass(eq=False)
 class Fragment:

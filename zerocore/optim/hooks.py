@@ -1,0 +1,83 @@
+"""The hooks of the script's optimizer: running its own, and adding those that guard it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+
+from zerocore.errors import UsageError
+from zerocore.log import warn_once
+from zerocore.torch_internals import can_have_hooks, mark_as_stepped, step_hooks
+from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.state_view import StateView, plain_state
+
+
+def guard(source: torch.optim.Optimizer, undo: ExitStack) -> None:
+    """Keep the script from the calls that would go past the engine."""
+    if not can_have_hooks(source):
+        missing: dict[str, Any] = {"defaults": {}, "state": defaultdict(dict)}
+        made = {name: value for name, value in missing.items() if not hasattr(source, name)}
+        torch.optim.Optimizer.__setstate__(source, made)
+    mark_as_stepped(source)
+    undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
+    undo.enter_context(source.register_load_state_dict_pre_hook(_forbid_direct_load))
+    undo.enter_context(source.register_state_dict_pre_hook(_warn_of_partial_state))
+    undo.callback(_remove_view, source)
+
+
+@contextmanager
+def stepping(optimizer: ShardOptimizer) -> Iterator[None]:
+    """A block that counts as one call of `step`, so that its hooks see whole, current weights."""
+    source, model, hooks = optimizer.source, optimizer.model, step_hooks(optimizer.source)
+
+    def run(chosen: list[dict[int, Any]]) -> bool:
+        own = [hook for each in chosen for hook in each.values() if hook is not forbid_direct_step]
+        for hook in own:
+            hook(source, (source,), {})
+        return bool(own)
+
+    has_run = run(hooks[:2])
+    if model.stage == 3 and model.shares_memory:  # A peer's hook may be reading this rank's shards.
+        model.order.barrier("step")
+    if has_run:
+        model.adopt_edits()
+    optimizer.adopt_state_edits()
+    silenced = [dict(each) for each in hooks]
+    for each in hooks:
+        each.clear()
+    try:
+        yield
+    finally:
+        for each, contents in zip(hooks, silenced, strict=True):
+            each.update(contents)
+        optimizer.show_state()
+    run(hooks[2:])
+
+
+def forbid_direct_step(*_: Any) -> NoReturn:
+    """A step hook. Like any other, it is silenced while the engine steps."""
+    raise UsageError(
+        "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
+        "Call engine.step() in place of optimizer.step()."
+    )
+
+
+def _forbid_direct_load(*_: Any) -> NoReturn:
+    raise UsageError(
+        "The engine holds this optimizer's state, in shards. Load it before `initialize`, or use "
+        "engine.load_checkpoint or engine.optimizer.load_state_dict."
+    )
+
+
+def _warn_of_partial_state(*_: Any) -> None:
+    warn_once(
+        "Your optimizer's state_dict() has only this rank's share of the state, and no master "
+        "weights. Use engine.save_checkpoint or engine.optimizer.state_dict()."
+    )
+
+
+def _remove_view(source: torch.optim.Optimizer) -> None:
+    if isinstance(source.state, StateView):
+        source.state = plain_state(source)

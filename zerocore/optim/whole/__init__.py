@@ -1,0 +1,1 @@
+"""Running an optimizer that is not known to be element-wise, on whole parameters."""

@@ -190,6 +190,9 @@ def _by_name():
 
     both, pageable = STATE | WEIGHTS, {"device": "cpu", "pin_memory": False}
     yield "stage1-sgd", Scenario(train, config_for(1, zero=STATE, **BF16), make_optimizer=sgd)
+    for kind, zero in (("Lamb", both), ("Muon", {})):
+        config = config_for(3, zero=zero, optimizer={"type": kind}, **BF16)
+        yield kind, Scenario(train, config, make_optimizer=None)
     yield "pageable", Scenario(train, config_for(3, zero=dict.fromkeys(both, pageable), **BF16))
     yield "diverging", Scenario(diverge, config_for(3))
     yield "replay", Scenario(leave_a_replay, config_for(3))

@@ -46,13 +46,9 @@ def decode(encoding: str, data: memoryview, name: str, device: torch.device, tru
     """The object. Tensors that were on an accelerator go to `device`."""
     if encoding == "json":
         return json.loads(bytes(data))
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.to(device=device)
-
     with allowing(PLAIN_DATA):
         try:
-            return torch.load(io.BytesIO(data), place, weights_only=not trust)
+            return torch.load(io.BytesIO(data), _Locations(device), weights_only=not trust)
         except pickle.UnpicklingError as error:
             needed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
             raise CheckpointError(
@@ -60,6 +56,16 @@ def decode(encoding: str, data: memoryview, name: str, device: torch.device, tru
                 "pickled code can rebuild. If you trust whoever wrote the checkpoint, pass "
                 "trust_pickles=True to load_checkpoint."
             ) from error
+
+
+class _Locations(dict[str, str]):
+    """A `map_location` for every accelerator. torch takes no function for tensor subclasses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = str(device)
+
+    def get(self, location: Any, default: Any = None) -> Any:
+        return "cpu" if str(location) == "cpu" else self._device
 
 
 def allowing(names: list[Any]) -> torch.serialization.safe_globals:

@@ -35,10 +35,9 @@ def orthogonalize(
     x = tensor.reshape(count, rows, columns).to(torch.promote_types(tensor.dtype, torch.float32))
     x = x.mT if rows > columns else x
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
-    with torch.autocast(x.device.type, enabled=False):
-        x = x.to(dtype or (x.dtype if x.is_cpu else _DTYPES[method]))
-        for length in rounds:
-            x = _product_of_factors(x @ x.mT, length) @ x
+    x = x.to(dtype or (x.dtype if x.is_cpu else _DTYPES[method]))
+    for length in rounds:
+        x = _product_of_factors(x @ x.mT, length) @ x
     return (x.mT if rows > columns else x).reshape(tensor.shape)
 
 

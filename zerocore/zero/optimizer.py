@@ -40,7 +40,7 @@ class FragmentState:
     def without_zenflow(self) -> "FragmentState":
         """As plain Adam would have it, once the pending update has landed."""
         elements, shared = (
-            {key: value for key, value in state.items() if not key.startswith(ZENFLOW_PREFIX)}
+            {key: v for key, v in state.items() if not str(key).startswith(ZENFLOW_PREFIX)}
             for state in (self.elements, self.shared)
         )
         master = self.elements.get(PENDING_MASTER, self.stored_master)

@@ -15,10 +15,21 @@ from tests.compat.clients import common
 from tests.compat.clients.common import arguments, load, script, token_rows
 
 
-def trainer_for(folder, config, lora=False, seen_rows=False, **changes):
+def load_in_four_bits(folder):
+    """As PEFT's guide to QLoRA at stage 3 has it: stored in the dtype of the other weights."""
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.float32,
+        bnb_4bit_quant_storage=torch.float32,
+    )
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+
+
+def trainer_for(folder, config, lora=False, seen_rows=False, four_bits=False, **changes):
     args = arguments(config, **changes)  # First, or stage 3 would load the whole model.
-    model = load(folder)
-    if config and config["zero_optimization"]["stage"] == 3:
+    model = load_in_four_bits(folder) if four_bits else load(folder)
+    if config and config["zero_optimization"]["stage"] == 3 and not four_bits:
         assert model.lm_head.weight.numel() == 0
     if lora:
         torch.manual_seed(0)

@@ -75,7 +75,7 @@ class _Borrower:
             self._is_waiting = True
             waiting.callback(setattr, self, "_is_waiting", False)
             for holder, key in places:
-                waiting.callback(holder.__setitem__, key, holder[key])
+                waiting.callback(_put_back, holder, key, holder[key])
                 holder[key] = _Deferred(functools.partial(begin, holder, key))
             yield
 
@@ -90,6 +90,11 @@ def _borrowing(model: ShardedModel, call: str) -> Iterator[None]:
         with model.optimizer.lending(call):
             yield
     model.all_gather_params(call)
+
+
+def _put_back(holder: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(holder[key], _Deferred):  # Else the method has assigned another.
+        holder[key] = value
 
 
 class _Deferred:

@@ -99,6 +99,7 @@ class WholeAdapter(ShardOptimizer):
         return FragmentState(master, elements, {k: values[k] for k in values if k not in elements})
 
     def restore(self, fragment: Fragment, state: FragmentState) -> None:
+        state = state.without_zenflow()
         write_master(fragment, state.master)
         info, device, values = fragment.info, fragment.master.device, {}
         if self._exchange.is_here(fragment):

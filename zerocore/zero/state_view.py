@@ -163,7 +163,7 @@ def _write(fragment: Fragment, edited: dict[str, Any], removed: set[str]) -> Non
     for key, value in edited.items():
         if key == "step":
             state.shared[key] = torch.tensor(float(value), device="cpu")
-        elif info.is_like(value):
+        elif torch.is_tensor(value) and value.shape == info.shape:
             own = info.flatten(value)[fragment.elements]
             state.elements[key] = own.to(fragment.bucket.plan.master_dtype, copy=True)
         elif fragment.is_per_element(value):

@@ -28,9 +28,9 @@ _POSITIONAL = {"enumerate", "index", "range", "zip"}
 
 
 class _Lent(torch.Tensor):
-    """Its `.grad` is torch's own, whatever the engine shows on parameters at other times."""
+    """These are torch's own, whatever the engine makes of them on parameters at other times."""
 
-    grad = torch.Tensor.grad
+    data, grad = torch.Tensor.data, torch.Tensor.grad
 
 
 def may_use_positions(family: Family, method: str) -> bool:

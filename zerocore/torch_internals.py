@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     in_kernel_invocation_manager,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
@@ -44,6 +45,8 @@ set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch._C.TensorBase.dat
 has_storage = torch._C._has_storage
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 weight_norm = torch._weight_norm
+#: Exchange all that two tensors are, gradients and hooks included, but for their Python attributes.
+swap_contents = torch._C._swap_tensor_impl
 is_profiling = torch._C._autograd._profiler_enabled
 #: A module's dicts of children and of parameters.
 own_members = operator.attrgetter("_modules", "_parameters")
@@ -137,15 +140,27 @@ def never_a_graph(callees_too: bool = True) -> Callable[[_Function], _Function]:
     return mark
 
 
-def step_hooks(optimizer: torch.optim.Optimizer) -> set[Any]:
-    """Those that run before or after this optimizer's `step`."""
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Callable[..., Any]]]:
+    """The hooks of its `step`, in their order: two dicts that run before it, and two after."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return {*before.values(), *after.values()}
+    return [_global_optimizer_pre_hooks, before, after, _global_optimizer_post_hooks]
 
 
-def drop_step_hooks(optimizer: torch.optim.Optimizer) -> None:
-    """Take them from a shallow copy, and leave the original's."""
-    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+def can_have_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether torch's constructor has run, which some wrappers leave out."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that grows with each in-place change."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that hold a wrapper subclass's memory, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:

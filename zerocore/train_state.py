@@ -5,6 +5,7 @@ from typing import Any
 
 from zerocore.config import BatchSizes, Config
 from zerocore.data import DataLoader
+from zerocore.optim.hooks import stepping
 from zerocore.parallel.mesh import Mesh
 from zerocore.step.loss_scale import LossScaler
 from zerocore.step.norm import global_norm
@@ -69,7 +70,8 @@ class TrainState:
         try:
             self.skip_watch.observe(verdict, self.model, self.global_steps)
             if verdict.apply:
-                self.optimizer.update(verdict.multiplier)
-                self.model.all_gather_params("step", overlap=True)
+                with stepping(self.optimizer):
+                    self.optimizer.update(verdict.multiplier)
+                    self.model.all_gather_params("step", overlap=True)
         finally:
             self.model.reducer.clear()

@@ -126,7 +126,8 @@ class DeepSpeedApi(nn.Module):
 
     def get_lr(self) -> list[float]:
         """Each parameter group's learning rate."""
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("lr", 0.0) for group in groups]
 
     def get_mom(self) -> list[Any]:
         """Each parameter group's betas, or its momentum."""

@@ -75,9 +75,7 @@ def initialize(
 
     chosen = control.run(lambda: choose_optimizer(optimizer, model, model_parameters, settings))
     scheduler = control.run(lambda: choose_scheduler(lr_scheduler, chosen, settings))
-    factory = (
-        OptimizerFactory(chosen, settings, len(mesh.shard), steps_per_epoch) if chosen else None
-    )
+    factory = OptimizerFactory(chosen, settings, steps_per_epoch) if chosen else None
     scaler = LossScaler.from_config(settings)
     skip_watch = SkipWatch(
         scaler,

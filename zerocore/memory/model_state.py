@@ -34,7 +34,7 @@ def plan_model_state(
     mesh, groups = Mesh.data_parallel(ranks), [{"params": list(model.parameters())}]
     infos = describe_parameters(model, groups, mesh, config)
     optimizer, states = _try_optimizer(config)
-    factory = OptimizerFactory(optimizer, config, ranks)
+    factory = OptimizerFactory(optimizer, config)
     factory.check_optimizer()
     plans = plan_buckets(infos, config, not on_gpu, shares_memory and ranks > 1)
     planned = ModelPlan(infos, {plan: factory.declare_buffers(plan, states) for plan in plans})

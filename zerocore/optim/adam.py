@@ -8,8 +8,6 @@ import torch
 
 from zerocore.errors import ConfigError
 from zerocore.op_builder import AdamSegment, AdamSettings, SplitMaster, ops_for
-from zerocore.optim.engine_optimizer import forbid_direct_step
-from zerocore.torch_internals import step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment
 from zerocore.zero.store import Tier, state_name
@@ -62,7 +60,6 @@ def is_fusable(optimizer: torch.optim.Optimizer) -> bool:
     return (
         isinstance(optimizer, torch.optim.Adam)
         and _step_owner(type(optimizer)) in known
-        and step_hooks(optimizer) <= {forbid_direct_step}
         and not any(group["amsgrad"] or group["maximize"] for group in optimizer.param_groups)
     )
 

@@ -101,13 +101,21 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
         return None
     fragment = _fragment(param, "safe_get_full_optimizer_state")
     _barrier(fragment, "safe_get_full_optimizer_state")
+    if _optimizer(fragment).owner_of(fragment) is not None:
+        return _optimizer(fragment).owned_state(fragment, optim_state_key)[0]
     return fragment.all_gather(_state_with(fragment, optim_state_key).elements[optim_state_key])
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Replace state such as "exp_avg"."""
     fragment = _fragment(param, "safe_set_full_optimizer_state")
-    _write_state(fragment, optim_state_key, _own_part(fragment, value))
+    own = _own_part(fragment, value)
+    if _optimizer(fragment).owner_of(fragment) is None:
+        _write_state(fragment, optim_state_key, own)
+        return
+    _barrier(fragment, "safe_set_full_optimizer_state")
+    if (whole := _optimizer(fragment).owned_state(fragment, optim_state_key)[1]) is not None:
+        whole.copy_(fragment.info.flatten(value.detach()))
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor:
@@ -194,7 +202,14 @@ def _write_gradient(fragment: Fragment, own: Tensor, call: str) -> None:
 
 
 def _state_with(fragment: Fragment, key: str) -> FragmentState:
-    name, state = fragment.info.name, _optimizer(fragment).snapshot(fragment)
+    name, optimizer = fragment.info.name, _optimizer(fragment)
+    if optimizer.owner_of(fragment) is not None:
+        raise UsageError(
+            f"One rank has all of the optimizer state of {name}. Use safe_get_full_optimizer_state "
+            "and safe_set_full_optimizer_state, or optimizer.state."
+        )
+    optimizer.adopt_state_edits()
+    state = optimizer.snapshot(fragment)
     if not state.elements:
         raise UsageError(
             f"{name} has no optimizer state. It is valid after the first step() that updates the "

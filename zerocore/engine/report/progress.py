@@ -35,8 +35,9 @@ class Report:
     def line(self, pace: Pace) -> str:
         """The line of `steps_per_print`."""
         rates = dict.fromkeys(f"{rate:.3g}" for rate in self.learning_rates)
+        rate = f"lr {', '.join(rates)} | " if rates else ""
         return (
-            f"step {self.step} | loss {_number(self.loss)} | lr {', '.join(rates)} | "
+            f"step {self.step} | loss {_number(self.loss)} | {rate}"
             f"norm {_number(self.norm)} | loss scale {self.loss_scale:.10g} | "
             f"skipped {self.skipped_steps} | {pace.samples_per_second:.1f} samples/s | "
             f"peak memory {self.peak_memory / 2**30:.2f} GiB"
@@ -46,7 +47,7 @@ class Report:
         """The numbers for the monitors, under DeepSpeed's names where it has them."""
         values = {
             "train_loss": self.loss,
-            "lr": self.learning_rates[0],
+            "lr": next(iter(self.learning_rates), None),
             "loss_scale": self.loss_scale,
             "grad_norm": self.norm,
             "skipped_steps": self.skipped_steps,

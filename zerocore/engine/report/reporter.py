@@ -84,7 +84,11 @@ class Reporter:
         return Report(
             step=run.global_steps,
             loss=sum(losses) / len(losses) if losses else None,
-            learning_rates=[float(group["lr"]) for group in run.model.param_groups],
+            learning_rates=[
+                float(group["lr"])
+                for group in run.model.param_groups
+                if group.get("lr") is not None
+            ],
             norm=run.verdict.norm if run.verdict and has_norm else None,
             loss_scale=run.loss_scaler.scale,
             skipped_steps=run.skipped_steps,

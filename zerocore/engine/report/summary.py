@@ -1,7 +1,7 @@
 """The few lines that say, at the start, what is in effect."""
 
 from zerocore import __version__
-from zerocore.optim.adapter import TorchAdapter
+from zerocore.optim.adam import is_fusable
 from zerocore.train_state import TrainState
 from zerocore.zero.plan import host_bytes
 
@@ -29,7 +29,7 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
     clipping = f"clipping at {limit:g}" if limit else "no clipping"
     source = run.optimizer.source
     name = type(source).__name__
-    if not isinstance(run.optimizer, TorchAdapter):
+    if is_fusable(source):
         name = f"fused Adam{'W' if source.defaults['decoupled_weight_decay'] else ''}"
     if run.config.zero_optimization.zenflow is not None:
         name += " under ZenFlow"

@@ -10,6 +10,7 @@ from torch import nn
 from zerocore.op_builder import SplitMaster
 from zerocore.parallel.placement import Placement
 from zerocore.zero.layout import overlap
+from zerocore.zero.quantized_view import QuantizedView
 from zerocore.zero.store import GRAD, MASTER, PARAM_COPY
 
 if TYPE_CHECKING:
@@ -59,6 +60,14 @@ class ParamInfo:
         if self.dtype.is_complex:
             return torch.view_as_complex(flat.view(*self.shape, 2))
         return flat.view(self.shape)
+
+    def is_like(self, value: Any) -> bool:
+        """Whether `value` is an ordinary tensor with an element for each of this parameter's."""
+        return (
+            type(value) in (torch.Tensor, QuantizedView)
+            and value.layout == torch.strided
+            and (value.shape, value.is_complex()) == (self.shape, self.dtype.is_complex)
+        )
 
 
 @dataclass(eq=False)

@@ -60,7 +60,7 @@ def test_the_rehearsal_runs_every_check_without_the_development_packages(tmp_pat
     assert rows.pop("Trainer saves and resumes") == (SKIPPED, "it needs transformers")
     result, reason = rows.pop("parity, two ranks on one device, NCCL")
     assert result == SKIPPED and "did not start" in reason
-    assert [result for result, _ in rows.values()] == [PASSED] * 9 + [MEASURED] * 9, report
+    assert [result for result, _ in rows.values()] == [PASSED] * 9 + [MEASURED] * 10, report
 
 
 @pytest.mark.frameworks

@@ -1,5 +1,6 @@
 """Labels and clocks for the parts of a step."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -63,7 +64,12 @@ clock = Clock()
 
 def phase(name: Phase) -> AbstractContextManager[None]:
     """A block that belongs to this phase. Communication nests in the others, and in itself."""
-    return _observed(name) if clock.users or is_profiling() else _UNOBSERVED
+    if (
+        not (clock.users or is_profiling())
+        or threading.current_thread().name == "zerocore-responder"
+    ):
+        return _UNOBSERVED
+    return _observed(name)
 
 
 @contextmanager

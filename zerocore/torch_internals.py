@@ -1,8 +1,10 @@
 """The private names of torch's that zerocore relies on, so that a new torch breaks one file."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +19,9 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     in_kernel_invocation_manager,
 )
-from torch.utils._device import _device_constructors
+from torch.distributed.distributed_c10d import _get_default_timeout
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -236,6 +239,39 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Callable[...,
 def can_have_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch's constructor has run, which some wrappers leave out."""
     return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def pickled_tensor(storage: torch.UntypedStorage, dtype: torch.dtype, shape: torch.Size) -> Any:
+    """What `__reduce_ex__` gives for a row-major host tensor, whatever `storage`'s device."""
+    is_typed = dtype in torch.storage._dtype_to_storage_type_map()
+    typed = torch.storage.TypedStorage(
+        wrap_storage=storage, dtype=dtype if is_typed else torch.uint8, _internal=True
+    )
+    typed._fake_device = torch.device("cpu")  # type: ignore[attr-defined]
+    layout: tuple[Any, ...] = (
+        typed,
+        0,
+        tuple(shape),
+        torch.empty(shape, device="meta").stride(),
+        False,
+        OrderedDict(),
+    )
+    if is_typed:
+        return torch._utils._rebuild_tensor_v2, layout
+    return torch._utils._rebuild_tensor_v3, (*layout, dtype)
+
+
+def sequence_number(group: Any) -> int:
+    """How many collectives this rank has launched on a process group."""
+    return group._get_sequence_number_for_group()
+
+
+def group_timeout(group: Any) -> timedelta | None:
+    """What a process group was made with, unless that is its backend's default."""
+    backend = group._get_backend(group._device_types[0]) if group._device_types else None
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    is_default = timeout == _get_default_timeout(torch.distributed.get_backend(group))
+    return None if is_default else timeout
 
 
 def version_of(tensor: torch.Tensor) -> int:

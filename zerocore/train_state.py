@@ -31,6 +31,7 @@ class TrainState:
     global_samples: int = 0
     skipped_steps: int = 0
     verdict: Verdict | None = None  # Of the last update.
+    is_half_updated: bool = False  # Whether an interrupt has cut an update short.
 
     @property
     def config(self) -> Config:
@@ -74,5 +75,8 @@ class TrainState:
                     self.optimizer.update(verdict.multiplier)
                     self.model.note_update(self.model.used_fragments())
                     self.model.all_gather_params("step", overlap=True)
+        except (KeyboardInterrupt, SystemExit):
+            self.is_half_updated = True
+            raise
         finally:
             self.model.reducer.clear()

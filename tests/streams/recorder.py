@@ -29,6 +29,7 @@ from tests.streams.accelerator import (
     is_on_device,
 )
 from tests.streams.races import Access, Work
+from zerocore.comm.communicators import get_communicators
 from zerocore.op_builder import OpBuilder, ops_for
 from zerocore.zero.host_copies import host_copies
 
@@ -226,6 +227,9 @@ def recording():
             stack.callback(cached.cache_clear)
         for target, replacement in replacements.items():
             stack.enter_context(mock.patch(target, replacement))
+        order = get_communicators().world  # It outlives the engines.
+        own = {"_stream": accelerator.Stream(), "_written": accelerator.Event()}
+        stack.enter_context(mock.patch.multiple(order, **own))
         yield stack.enter_context(recorder)
 
 

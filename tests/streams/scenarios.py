@@ -166,15 +166,29 @@ def answer_from_a_thread(run):
         lambda: visible.questions.gather(fragment).sum(),
         lambda: visible.questions.norm(fragment, 2.0).sum(),
     ]
-    with mock.patch.object(Responder, "_attend"):
+    with mock.patch.object(Responder, "_serve"):
         run.backward()
         for question in questions:
-            order.answer_while_away(order.channel.rounds) if dist.get_rank() else question()
+            order.serve_while_away(order.channel.rounds) if dist.get_rank() else question()
         visible.edit(fragment, "mul_", torch.Tensor.mul_, [torch.ones_like(run.weight)])
         run.engine.step()
         run.backward()
         run.engine.module.stem.weight.grad.sum()
         run.engine.step()
+
+
+def serve_from_a_thread(run):
+    """The same for stage 3's weights, between two updates."""
+    order = run.engine.train_state.model.order
+    with mock.patch.object(Responder, "_serve"):
+        for _ in range(2):
+            run.backward()
+            run.engine.step()
+            order._follows_barrier = False  # This thread is not the script's.
+            if dist.get_rank():
+                order.serve_while_away(order.channel.rounds)
+            else:
+                lookup(run.weight).bucket.gather().sum()
 
 
 def adamw_without_stem(parameters):
@@ -229,6 +243,8 @@ def _by_name():
     yield "two-hosts", Scenario(train, config_for(2, **BF16), 4, hosts=2)
     yield "another-stream", Scenario(read_on_another_stream, config_for(2))
     yield "responder", Scenario(answer_from_a_thread, config_for(1, 2), 2, adamw_without_stem)
+    yield "responder-weights", Scenario(serve_from_a_thread, config_for(3))
+    yield "responder-offloaded", Scenario(serve_from_a_thread, config_for(3, zero=both))
     yield "read", Scenario(read_across_many_shards, config_for(1), 4)
     on_host = {"activation_checkpointing": {"cpu_checkpointing": True}}
     yield "cpu-checkpointing", Scenario(train, config_for(3, **on_host))

@@ -30,7 +30,7 @@ WAIT_NAMES = {
 NOT_FOR_TENSORS = {
     "launcher/": "",  # Processes.
     "comm/channel.py": "work.wait",  # Messages between hosts.
-    "comm/responder.py": "self._is_ending",  # Its pause.
+    "comm/polling.py": "self._is_over",  # A pause.
     "zero/grads/stand_in.py": "",  # A collective of the script's own.
     "comm/gloo.py": "work.wait",  # CPU ranks only.
     "comm/gloo_setup.py": "",  # The store, and greetings between hosts.

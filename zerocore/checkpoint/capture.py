@@ -30,12 +30,14 @@ def capture(
     neighbours: Sequence[int],
     client_state: Any,
     exclude_frozen: bool,
+    last_update: dict[str, Any] | None = None,
 ) -> Iterator[Slice]:
     """What this rank is to write. The call is collective; going through its result is not.
 
     The slices are views of live state, which is to stay as it is until they have been written.
+    With the position at the `last_update`, the open window is left out.
     """
-    parts = _Parts(run, neighbours)
+    parts = _Parts(run, neighbours, last_update)
     personal = control.run(lambda: list(parts.personal(client_state)))
     checksums = control.run_and_gather(
         lambda: {s.record.key: checksum(as_bytes(s.values)) for s in personal}
@@ -47,7 +49,8 @@ def capture(
                 yield from parts.trained(fragment, optimizer)
         if not exclude_frozen:
             yield from parts.frozen()
-        yield from parts.local_sums()
+        if last_update is None:
+            yield from parts.local_sums()
         yield from parts.distinct(personal, checksums)
 
     return slices()
@@ -82,8 +85,10 @@ def frozen_elements(
 class _Parts:
     """The kinds of state on one rank."""
 
-    def __init__(self, run: TrainState, neighbours: Sequence[int]) -> None:
-        self._run = run
+    def __init__(
+        self, run: TrainState, neighbours: Sequence[int], last_update: dict[str, Any] | None
+    ) -> None:
+        self._run, self._last_update = run, last_update
         self._model = run.model
         self._rank = run.mesh.rank
         self._part, self._index = place_in_job(run.mesh)
@@ -98,7 +103,7 @@ class _Parts:
         arrays = {"value": (value := state.elements.get(PENDING_MASTER, master))}
         if value is not master and not torch.equal(value, master):
             arrays["master"] = master  # An update is still on its way to these elements.
-        if fragment.is_used:
+        if fragment.is_used and self._last_update is None:
             arrays["gradient"] = fragment.grad
 
         is_sharded = fragment.bucket.plan.sharding.optimizer_shards > 1
@@ -129,7 +134,8 @@ class _Parts:
         """The buffers and objects, which may differ from rank to rank."""
         for name, value in module_state(self._model).items():
             yield whole_slice("buffer", name, value, self._part)
-        for name, value in {**collect_objects(self._run), "client_state": client_state}.items():
+        objects = collect_objects(self._run, self._last_update)
+        for name, value in {**objects, "client_state": client_state}.items():
             yield whole_slice("object", name, value, self._part)
 
     def distinct(self, personal: list[Slice], checksums: dict[int, Any]) -> Iterator[Slice]:

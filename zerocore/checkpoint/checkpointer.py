@@ -14,11 +14,12 @@ from zerocore.checkpoint.commit import Destination, commit
 from zerocore.checkpoint.consolidate import consolidated_state_dict
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.matching import Matching
-from zerocore.checkpoint.progress import place_in_job
+from zerocore.checkpoint.progress import place_in_job, position_of
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
+from zerocore.interrupts import interrupts
 from zerocore.log import is_first_rank, logger
 from zerocore.train_state import TrainState
 from zerocore.zero.rank_edits import check_same_edits
@@ -31,6 +32,11 @@ class Checkpointer:
         self._run, self._model = run, run.model
         self._running_save: SaveHandle | None = None
         self._background: Control | None = None
+        self._last_update: dict[str, Any] | None = position_of(run)
+
+    def note_update(self) -> None:
+        """Remember where the run stands, for a save that interrupts the next window."""
+        self._last_update = position_of(self._run)
 
     def save(
         self,
@@ -43,6 +49,8 @@ class Checkpointer:
         keep_last: int | None,
     ) -> bool | SaveHandle:
         control = self._begin("save_checkpoint")
+        last_update = self._last_update if control.max(interrupts.is_interrupted) else None
+        control.run(self._check_whole)
         tag = f"global_step{self._run.global_steps}" if tag is None else str(tag)
         control.run(lambda: _check_save_arguments(save_dir, tag, client_state, keep_last))
         _check_agreement(
@@ -68,11 +76,9 @@ class Checkpointer:
 
         model = self._model
         control.run(lambda: check_same_edits(model.order, model.trained_buckets, control.call))
-        self._quiesce(control)
-        client_state = dict(client_state or {})
-        slices = capture(
-            self._run, control, destination.neighbours, client_state, exclude_frozen_parameters
-        )
+        self._quiesce(control, with_gradients=last_update is None)
+        contents = dict(client_state or {}), exclude_frozen_parameters, last_update
+        slices = capture(self._run, control, destination.neighbours, *contents)
         if not async_save:
             commit(control, destination, slices)
             return True
@@ -113,6 +119,9 @@ class Checkpointer:
             raise CheckpointError(f"{error}\nThe engine is partly loaded. Load again.") from error
         self._model.note_update(each for b in self._model.buckets for each in b.fragments)
         self._model.all_gather_params(control.call)
+        self._run.is_half_updated &= not options.optimizer
+        is_in_window = self._run.accumulation.position or self._model.reducer.has_run
+        self._last_update = None if is_in_window else position_of(self._run)
         return str(reader.path), restoration.client_state
 
     def save_16bit_model(self, save_dir: Folder, save_filename: str, exclude_frozen: bool) -> bool:
@@ -173,9 +182,17 @@ class Checkpointer:
             self._end_save(control.all_gather_object(self._running_save.was_awaited))
         return control
 
-    def _quiesce(self, control: Control) -> None:
+    def _check_whole(self) -> None:
+        if self._run.is_half_updated:
+            raise CheckpointError(
+                "An interrupt has cut an update short, so only some weights have it. Resume from "
+                "the last checkpoint. Press Ctrl-C only once to have the update finish first."
+            )
+
+    def _quiesce(self, control: Control, with_gradients: bool = True) -> None:
         """Adopt edits, and wait for pending reduce-scatters. No peer reads until the call ends."""
-        self._model.reducer.visible.apply_edits()
+        if with_gradients:
+            self._model.reducer.visible.apply_edits()
         control.barrier()
         control.run(self._adopt_edits)
         control.run(self._model.reducer.drain)

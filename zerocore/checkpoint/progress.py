@@ -1,7 +1,7 @@
 """A run's state beside its tensors: counters, generators, and the optimizer's settings."""
 
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,14 @@ def module_state(model: ShardedModel) -> dict[str, Any]:
     }
 
 
-def collect_objects(run: TrainState) -> dict[str, Any]:
-    """This rank's objects, by their names in the checkpoint."""
-    objects: dict[str, Any] = {"progress": asdict(_progress(run)), "random": _random_state()}
+def position_of(run: TrainState) -> dict[str, Any]:
+    """Those objects that change between two updates."""
+    return {"progress": vars(_progress(run)), "random": _random_state()}
+
+
+def collect_objects(run: TrainState, position: dict[str, Any] | None) -> dict[str, Any]:
+    """This rank's objects, by their names in the checkpoint, with any earlier `position_of`."""
+    objects = dict(position or position_of(run))
     if (optimizer := run.optimizer) is not None:
         optimizer.check_can_save()
         objects["optimizer"] = {

@@ -189,6 +189,7 @@ class Collectives:
         if self.size == len(self.order.ranks):
             self.order.barrier(call)
         elif not self.is_alone:
+            self.order.note_barrier()
             token = torch.zeros(1, device=self.device)
             dist.all_reduce(token, group=self._process_group)
             token.item()

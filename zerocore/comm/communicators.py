@@ -13,9 +13,12 @@ from zerocore.comm.channel import Channel
 from zerocore.comm.collectives import Collectives
 from zerocore.comm.gloo import GlooCollectives
 from zerocore.comm.order import Order
+from zerocore.comm.polling import Pollers
+from zerocore.comm.responder import Responder
 from zerocore.comm.shared_memory.collectives import SharedMemoryCollectives
 from zerocore.comm.shared_memory.link import HostLink, link_host
 from zerocore.comm.shutdown import let_gloo_finish
+from zerocore.comm.stalls import StallWatch
 from zerocore.comm.two_level import TwoLevelCollectives, find_levels
 from zerocore.comm.world import (
     Ranks,
@@ -55,7 +58,11 @@ class Communicators:
         everyone = ranks_of(None)
         if len(everyone) >= self.smallest_group:
             self._gloo_groups[everyone] = new_private_group(everyone, "gloo")
+        self._pollers = Pollers(self.default_group) if len(everyone) > 1 else None
+        self._watched: list[Order] = []
         self.world = self.order(everyone)
+        if self._pollers is not None:
+            self.stall_watch = StallWatch(self.world, self._watched, self._pollers)
 
     def make_orders(self, wanted: Iterable[Ranks]) -> None:
         """Make `order` work for these sets of ranks."""
@@ -66,7 +73,10 @@ class Communicators:
         if ranks not in self._orders:
             group = self._gloo_groups[ranks] if len(ranks) >= self.smallest_group else None
             store = None if group is None else group.get_group_store()
-            self._orders[ranks] = Order(Channel(ranks, group, store))
+            self._orders[ranks] = order = Order(Channel(ranks, group, store))
+            if self._pollers is not None and len(ranks) > 1:
+                self._pollers.start("zerocore-responder", Responder(order).poll)
+                self._watched.append(order)
         return self._orders[ranks]
 
     def collectives(

@@ -52,6 +52,13 @@ class Control:
             number = sum(dimension.all_gather_number(self.call, number))
         return number
 
+    def sum_and_all(self, number: float, flag: bool) -> tuple[float, bool]:
+        """The same, and in the same rounds whether `flag` is set on all ranks."""
+        for dimension in self.dimensions:
+            values, numbers = dimension.exchange(self.call, flag, number)
+            number, flag = sum(numbers), all(theirs for _, theirs in values)
+        return number, flag
+
     def barrier(self) -> None:
         """Wait until all ranks are here."""
         self.sum(0)

@@ -13,29 +13,41 @@ A rank that needs its peers sends one message on the host and receives everyone'
 2. The *end of a pass* is reached once no rank has a task of that pass left.
 3. An `all_gather_object` needs all ranks. If all wait in different calls, all raise.
 
-A *question* is a task that only reads, and comes before all others; see Note [Responder].
+A *question* is a task that reads gradients or the like, and comes before all others.
 
-Round k holds each rank's k-th message, so the order depends on the program and never on timing.
+Round k holds each rank's k-th message, so the order of all that changes state depends on the
+program and never on timing. A thread stands in for a rank that stays away; see Note [Responder].
 A pass that repeats itself needs no round for each task; see Note [Recorded passes].
 """
 
 import itertools
+import sys
 import threading
+import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from enum import IntEnum
+from collections.abc import Callable, Container, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from zerocore.comm.channel import Channel, by_rank
+from zerocore.accelerator import get_accelerator
+from zerocore.comm.channel import Channel, Received, by_rank
 from zerocore.comm.kept import KeptOutputs
+from zerocore.comm.messages import (
+    Message,
+    Pass,
+    Priority,
+    check_can_meet,
+    describe_mismatch,
+    disjoint_tasks,
+)
 from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
-from zerocore.comm.responder import Responder
-from zerocore.comm.world import Ranks, name_ranks
+from zerocore.comm.world import Ranks, collectives_launched
 from zerocore.errors import RankLostError, RankMismatchError, UsageError
+from zerocore.interrupts import interrupts
 from zerocore.phases import phase
+from zerocore.stack import is_in_engine
 
 #: Launches a task. It is told whether this rank asked, and the payloads of the ranks that take an
 #: active part: those that asked, or in a replay all, with None.
@@ -43,50 +55,9 @@ Launch = Callable[[bool, Mapping[int, Any]], None]
 
 _ALL_RANKS = -1  # Every bit is set.
 _LAST = 2**31  # A position.
-
-
-class Priority(IntEnum):
-    """Kinds of message, the most urgent first."""
-
-    QUESTION = -1
-    FORWARD_TASK = 0
-    FORWARD_END = 1  # So no gradient reaches a rank that has yet to call `zero_grad`.
-    BACKWARD_TASK = 2
-    BACKWARD_END = 3
-    OBJECTS = 4
-    AWAY = 5  # The responder's.
-
-
-class Pass(IntEnum):
-    """What a rank asks for a task in."""
-
-    NONE = 0  # Then it begins no recording.
-    TRAINING_FORWARD = 1
-    INFERENCE_FORWARD = 2
-    BACKWARD = 3
-
-
-class Message(NamedTuple):
-    """What one rank says in one round."""
-
-    priority: int
-    call: str  # What the rank is doing, in the user's words.
-    payload: Any = None
-    task: str = ""
-    position: int = 0  # Orders the tasks of one priority.
-    members: int = 0  # A bit for each rank of the task.
-    bits: int = 0
-    in_pass: int = Pass.NONE
-    reason: str = ""  # For the call, to show if the ranks' calls differ.
-    report: Mapping[int, int] | None = None  # Of the replay since the last round.
-    forgets: bool = False  # Whether recordings may name tasks that this rank no longer has.
-    keeps: int | None = None  # A digest, if it may begin a pass. See Note [Kept outputs].
-    has_lent: bool = False
-
-    @property
-    def start(self) -> Hashable:
-        """What the passes that this begins are recorded under."""
-        return self.task, self.in_pass, self.keeps
+_CALLED_FOR = "called for"
+# How long, and in how many tries, an interrupted rank waits for the signal to reach its peers.
+_SIGNAL_SECONDS, _SIGNAL_TRIES = 5.0, 50
 
 
 class _Task(NamedTuple):
@@ -94,6 +65,7 @@ class _Task(NamedTuple):
     take_bits: weakref.WeakMethod[Callable[[int], None]] | None
     members: int
     everyone: Mapping[int, None]
+    only_reads: bool
 
     def run(self, is_asked: bool, payloads: Mapping[int, Any]) -> None:
         if (launch := self.launch()) is not None:
@@ -120,10 +92,16 @@ class Order:
         self.kept = KeptOutputs()
         #: Held during a round, and by whatever else changes what a question reads.
         self.lock = threading.RLock()
-        self.is_asking = False  # Whether the script waits for the answer to a question.
+        self.waits_with: Message | None = None  # While the script is in a round.
         self.is_away = False  # Whether the responder plays the round, and not the script.
-        self._responder: Responder | None = None
-        self._askable: dict[str, weakref.WeakMethod[Callable[[], bool]]] = {}
+        self._script = threading.get_ident()
+        self._follows_barrier = False  # Whether that was the script's last round.
+        self._was_served = False  # Whether a peer was away in the last round.
+        self._is_uneven = False  # Whether one was, since all last ended a backward or met.
+        self._has_lent = False  # Since the last round in which none was away.
+        self._stream, self._written = get_accelerator().Stream(), get_accelerator().Event()
+        self._mismatches = 0  # In a row.
+        self._questions: set[str] = set()
         self._tasks: dict[str, _Task] = {}
         self._everyone: dict[Ranks, dict[int, None]] = {}
         self._serials = itertools.count()
@@ -146,10 +124,12 @@ class Order:
         ranks: Ranks,
         launch: Launch,
         take_bits: Callable[[int], None] | None = None,
+        only_reads: bool = False,
     ) -> None:
         """Take part in `task` whenever one of `ranks` asks, while the methods' object lives.
 
-        `take_bits` gets the or of the requests' bits, at the latest when the pass ends.
+        `take_bits` gets the or of the requests' bits, at the latest when the pass ends. If it
+        `only_reads`, the responder may launch it.
         """
         if ranks not in self._everyone:
             self._everyone[ranks] = dict.fromkeys(ranks)
@@ -158,39 +138,18 @@ class Order:
             None if take_bits is None else weakref.WeakMethod(take_bits),
             _ALL_RANKS if len(ranks) == len(self.ranks) else sum(1 << rank for rank in ranks),
             self._everyone[ranks],
+            only_reads,
         )
 
-    def register_question(self, task: str, answer: Launch, is_askable: Callable[[], bool]) -> None:
-        """Register a task for all ranks, which the responder serves while `is_askable()`."""
-        self.register(task, self.ranks, answer)
-        askable = self._askable
-        askable[task] = weakref.WeakMethod(is_askable, lambda _: askable.pop(task, None))
-        if self._responder is None and len(self.ranks) > 1:
-            self._responder = Responder(self)
-
-    @property
-    def may_be_asked(self) -> bool:
-        """Whether a peer could have a question now."""
-        return any((method := each()) and method() for each in self._askable.copy().values())
+    def register_question(self, task: str, answer: Launch) -> None:
+        """Register a task of all ranks for `ask`."""
+        self.register(task, self.ranks, answer, only_reads=True)
+        self._questions.add(task)
 
     def ask(self, task: str, call: str, question: Any) -> None:
         """Play one round with a question. It may go to another rank's."""
-        self.is_asking = True
-        try:
-            self._play_round(Message(Priority.QUESTION, call, question, task, members=_ALL_RANKS))
-        finally:
-            self.is_asking = False
-
-    def answer_while_away(self, rounds: int) -> None:
-        """Play the round after the first `rounds`, which has a question, unless the script does."""
-        if self.lock.acquire(blocking=False):
-            try:
-                if self.channel.rounds == rounds and self._replay is None:
-                    self.is_away = True
-                    self._play_round(Message(Priority.AWAY, "code of the script's own"))
-            finally:
-                self.is_away = False
-                self.lock.release()
+        message = Message(Priority.QUESTION, call, question, task, members=_ALL_RANKS)
+        self._play_round(message._replace(is_servable=True))
 
     def request_last(self, task: str, call: str) -> None:
         """As `request`, for a task of all ranks that waits until none is in a backward."""
@@ -212,8 +171,9 @@ class Order:
         A task that needs a `payload` from its peers is never replayed.
         """
         priority = Priority.BACKWARD_TASK if backward else Priority.FORWARD_TASK
-        call, members = "backward" if backward else "forward", self._tasks[task].members
-        message = Message(priority, call, payload, task, position, members, bits, in_pass)
+        call, local = "backward" if backward else "forward", self._tasks[task]
+        fields = priority, call, payload, task, position, local.members, bits, in_pass
+        message = Message(*fields, is_servable=local.only_reads)
         while self._replay is None or not self._replay.is_ahead(task):
             if task in self._play_round(message).launched:
                 return
@@ -225,14 +185,17 @@ class Order:
         priority = Priority.BACKWARD_TASK if backward else Priority.FORWARD_TASK
         if self._first is None or self._first.priority != priority:
             call = "backward" if backward else "forward"
-            message = Message(priority, call, task=task, in_pass=in_pass)
+            message = Message(priority, call, task=task, in_pass=in_pass, is_servable=True)
             while self._play_round(message).priority != priority:
                 pass
 
-    def end_pass(self, backward: bool) -> None:
-        """Serve the peers until none needs anything more in this pass."""
+    def end_pass(self, backward: bool, only_read: bool = True) -> None:
+        """Serve the peers until none needs anything more in this pass.
+
+        Unless this rank `only_read` in it, the peers' scripts must have come as far.
+        """
         priority = Priority.BACKWARD_END if backward else Priority.FORWARD_END
-        message = Message(priority, "backward" if backward else "forward")
+        message = Message(priority, "backward" if backward else "forward", is_servable=only_read)
         while self._play_round(message).priority != priority:
             pass
 
@@ -248,6 +211,11 @@ class Order:
     def all_gather_number(self, call: str, number: float) -> Sequence[float]:
         """The same for a number, which takes no work for each rank."""
         return self._exchange_objects(Message(Priority.OBJECTS, call), None, number).numbers
+
+    def exchange(self, call: str, value: Any, number: float) -> Received:
+        """A value, which should mostly be the same on all ranks, and a number, in one round."""
+        outcome = self._exchange_objects(Message(Priority.OBJECTS, call, value), None, number)
+        return Received([(r, message.payload) for r, message in outcome.messages], outcome.numbers)
 
     def barrier(self, call: str, reason: str = "") -> None:
         """Serve the peers until all have made the same `call`."""
@@ -269,7 +237,59 @@ class Order:
         """Keep `buffer` alive until the peers have finished launching the current task."""
         self._in_use.append(buffer)
 
+    # For the threads of Note [Responder] and Note [Stalls]
+
+    def note_barrier(self) -> None:
+        """The script's call of the engine may now write to shards, until it returns."""
+        with self.lock:
+            self._script, self._follows_barrier = threading.get_ident(), True
+
+    def note_written(self) -> None:
+        """All that the responder may read has been queued on the current stream."""
+        self._written.record()
+
+    def script_frame(self) -> FrameType | None:
+        """Where the thread is that calls the engine."""
+        return sys._current_frames().get(self._script)
+
+    @property
+    def place_in_replay(self) -> str | None:
+        """How far this rank has come, in words, if a replay is under way."""
+        replay, first = self._replay, self._first
+        if replay is None or first is None:
+            return None
+        return f"{first.call}, after {replay.launched} of its {len(replay.entries)} collectives"
+
+    def call_for_peers(self, round_number: int) -> None:
+        """Have the responders of the ranks that are away play this round."""
+        self.channel.store.set(_CALLED_FOR, str(round_number))
+
+    def is_called_for(self, round_number: int) -> bool:
+        """Whether a peer has done so."""
+        return self.channel.store.add(_CALLED_FOR, 0) == round_number
+
+    def serve_while_away(self, rounds: int, blocked_in: str | None = None) -> bool:
+        """Play the round after the first `rounds`, unless the script has or is in the way."""
+        if not self.lock.acquire(blocking=False):
+            return False
+        try:
+            may_write = self._follows_barrier and is_in_engine(self.script_frame())
+            if may_write or self.channel.rounds != rounds or self._replay is not None:
+                return False
+            self.is_away = True
+            call, launched = blocked_in or "its script", blocked_in and collectives_launched()
+            # The script's own stream may be waiting for the rank that asks.
+            with get_accelerator().stream(self._stream):
+                self._written.wait()
+                self._play_round(Message(Priority.AWAY, call, launched, is_servable=True))
+            self._stream.synchronize()
+            return True
+        finally:
+            self.is_away = False
+            self.lock.release()
+
     def _unregister(self, task: str) -> None:
+        self._questions.discard(task)
         self._tasks.pop(task, None)
         if self._recordings.has_task(task) or any(e.task == task for e in self._recorded or ()):
             self.forget_recordings()
@@ -277,27 +297,49 @@ class Order:
     def _exchange_objects(
         self, message: Message, timeout: float | None, number: float = 0.0
     ) -> _Round:
-        while (outcome := self._play_round(message, timeout, number)).priority != Priority.OBJECTS:
-            pass
+        message = message._replace(is_interrupted=interrupts.is_interrupted)
+        while True:
+            outcome = self._play_round(message, timeout, number)
+            if outcome.priority == Priority.OBJECTS and not self._awaits_signals(message, outcome):
+                break
         after_backward, self._after_backward = self._after_backward, set()
         if any(other.call != message.call for _, other in outcome.messages):
             after = {rank for ranks in after_backward for rank in ranks}
-            raise RankMismatchError(_describe_mismatch(by_rank(outcome.messages), after))
+            raise RankMismatchError(describe_mismatch(by_rank(outcome.messages), after))
         return outcome
+
+    def _awaits_signals(self, own: Message, outcome: _Round) -> bool:
+        """Whether to try again, since some ranks have yet to run a handler; see Note [Signals]."""
+        calls = {(other.call, other.is_interrupted) for _, other in outcome.messages}
+        is_early = len(calls) > 1 and any(is_interrupted for _, is_interrupted in calls)
+        if not is_early or self._mismatches > _SIGNAL_TRIES:
+            # Ranks in one call keep the count, or they would wait again in each of its rounds.
+            self._mismatches *= is_early and len(dict(calls)) == 1
+            return False
+        self._mismatches += 1
+        if not own.is_interrupted:
+            time.sleep(0 if interrupts.is_pending else _SIGNAL_SECONDS / _SIGNAL_TRIES)
+            interrupts.deliver()
+        return True
 
     def _play_round(
         self, message: Message, timeout: float | None = None, number: float = 0.0
     ) -> _Round:
         with self.lock:
+            if not self.is_away:
+                self._follows_barrier = False
+                if message.priority == Priority.OBJECTS:
+                    self.note_barrier()
             # A replay must find its tasks on every rank, even if the script has dropped an engine.
-            engines = [each() for each in self._askable.copy().values()]
-            outcome = self._exchange_and_launch(message, timeout, number)
+            engines = [t.launch() for t in map(self._tasks.get, self._questions.copy()) if t]
+            outcome = self._launch_chosen(*self._exchange(message, timeout, number))
             self._in_replay = engines if self._replay is not None else None
         return outcome
 
-    def _exchange_and_launch(
+    def _exchange(
         self, message: Message, timeout: float | None, number: float
-    ) -> _Round:
+    ) -> tuple[Message, Received]:
+        """The message as it was sent, with this rank's news, and what came back."""
         if self._replay is not None:
             self._advance_replay()
             message = message._replace(report=self._replay.report or None)
@@ -306,14 +348,32 @@ class Order:
         if self._first is None and message.in_pass != Pass.NONE:
             message = message._replace(keeps=self.kept.digest())
         if self.kept.take_loans():
-            message = message._replace(has_lent=True)
-        with phase("communication"):
-            values, numbers = self.channel.exchange(message.call, list(message), number, timeout)
+            message, self._has_lent = message._replace(has_lent=True), True
+        if self._has_lent and Priority.QUESTION < message.priority < Priority.AWAY:
+            message = message._replace(is_servable=False)  # The peers' own writes may be to come.
+        if not self.is_away:
+            if self._was_served and message.is_servable:
+                self.call_for_peers(self.channel.rounds + 1)
+            self.waits_with = message
+        try:
+            with phase("communication"):
+                return message, self.channel.exchange(message.call, list(message), number, timeout)
+        finally:
+            self.waits_with = None
+
+    def _launch_chosen(self, own: Message, received: Received) -> _Round:
         self._in_use.clear()
-        messages = [(ranks, Message(*fields)) for ranks, fields in values]
+        messages = [(ranks, Message(*fields)) for ranks, fields in received.values]
         self._after_backward.update(r for r, m in messages if m.priority == Priority.BACKWARD_END)
-        priority = min(other.priority for _, other in messages)
-        urgent = [other for _, other in messages if other.priority == priority]
+        self._was_served = any(other.priority == Priority.AWAY for _, other in messages)
+        self._has_lent &= self._was_served
+        heeded = [(r, m) for r, m in messages if m.is_servable or not self._was_served]
+        priority = min(other.priority for _, other in heeded)
+        urgent = [other for _, other in heeded if other.priority == priority]
+        # One that was away catches up before any gradients are summed, so that no bit changes.
+        if self._is_uneven and any(other.is_servable for other in urgent):
+            urgent = [other for other in urgent if other.is_servable]
+        self._is_uneven = self._was_served or (self._is_uneven and priority < Priority.BACKWARD_END)
         chosen = disjoint_tasks(urgent)
         first = next((each for each in (*chosen, *urgent) if each.task), None)
         digests = {each.keeps for each in urgent} - {None}
@@ -327,10 +387,13 @@ class Order:
             self._recordings, self._recorded = Recordings(), None
         self._follow_pass(first, priority)
         if self._replay is not None:
-            return _Round(priority, [], messages, numbers)
+            return _Round(priority, [], messages, received.numbers)
         for each in chosen:
-            self._launch(each, [(r, m) for r, m in messages if m.task == each.task])
-        return _Round(priority, [each.task for each in chosen], messages, numbers)
+            self._launch(each, [(r, m) for r, m in heeded if m.task == each.task])
+        if self._was_served and not own.is_servable:
+            check_can_meet(messages)
+            return _Round(Priority.AWAY, [], messages, received.numbers)
+        return _Round(priority, [each.task for each in chosen], messages, received.numbers)
 
     def _follow_pass(self, first: Message | None, priority: int) -> None:
         """Begin a recording or a replay with a pass's first task, and end one with the pass."""
@@ -340,7 +403,7 @@ class Order:
             self._first = self._recorded = None
         elif self._first is None and first.in_pass != Pass.NONE:
             self._first, start = first, first.start
-            entries = self._recordings.trusted(start)
+            entries = None if self._was_served else self._recordings.trusted(start)
             self._replay, self._recorded = (Replay(start, entries), None) if entries else (None, [])
         elif self._first is not None and priority != self._first.priority:
             self._recorded = None  # A replay must not bring gradients with forward's priority.
@@ -354,7 +417,7 @@ class Order:
                 f"Rank {askers[0][0][0]} is in {chosen.call} of a model that rank {self.rank} has "
                 "dropped or destroyed. Keep it on all ranks for as long as any uses it."
             )
-        if chosen.payload is not None:
+        if chosen.payload is not None or self._was_served:
             self._recorded = None
         if self._recorded is not None:
             size = len(self.ranks) if chosen.members == _ALL_RANKS else chosen.members.bit_count()
@@ -385,25 +448,3 @@ class Order:
                 entry.local.give(bits)
         needs_more = priority == self._first.priority
         self._recordings.judge(replay.start, did_fit=not needs_more and NOT_ASKED not in outcome)
-
-
-def disjoint_tasks(messages: Iterable[Message]) -> list[Message]:
-    """The earliest task, and each later one that has no rank in common with those before it."""
-    chosen, busy = [], 0
-    for message in sorted(messages, key=lambda each: each.position):
-        if message.members and not message.members & busy:
-            chosen.append(message)
-            busy |= message.members
-    return chosen
-
-
-def _describe_mismatch(messages: Mapping[int, Message], after_backward: set[int]) -> str:
-    ranks_in = defaultdict(list)
-    for rank, message in messages.items():
-        reason = message.reason or "after backward" * (rank in after_backward)
-        ranks_in[f"{message.call} ({reason})" if reason else message.call].append(rank)
-    sides = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in ranks_in.items())
-    return (
-        f"Ranks wait in different calls: {sides}. Every rank must make these calls, in the same "
-        "order. Look for a call under `if rank == 0`, or a rank with more batches than another."
-    )

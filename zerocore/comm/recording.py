@@ -95,18 +95,18 @@ class Replay:
         self.start, self.entries = start, entries
         #: This rank's bits, or NOT_ASKED, by index, where they are not the recorded ones.
         self.report: dict[int, int] = {}
-        self._next = 0
+        self.launched = 0
 
     def is_ahead(self, task: str) -> bool:
         """Whether `task` has yet to be launched."""
         entries = self.entries
-        return any(entries[index].task == task for index in range(self._next, len(entries)))
+        return any(entries[index].task == task for index in range(self.launched, len(entries)))
 
     def advance(self, task: str | None = None, bits: int = 0) -> Iterator[tuple[Entry, bool]]:
         """This rank's entries up to `task`, or to the end, and whether it asked for each."""
-        while self._next < len(self.entries):
-            index, entry = self._next, self.entries[self._next]
-            self._next += 1
+        while self.launched < len(self.entries):
+            index, entry = self.launched, self.entries[self.launched]
+            self.launched += 1
             if entry.local is not None:
                 is_asked = entry.task == task
                 if not is_asked or bits != entry.bits:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from itertools import groupby
 from typing import Any
 from weakref import WeakSet
 
@@ -15,11 +16,12 @@ from zerocore.comm import gloo_setup
 from zerocore.comm.descriptors import reserve_descriptors
 from zerocore.comm.environment import discover_rank_environment
 from zerocore.errors import ConfigError
+from zerocore.torch_internals import group_timeout, sequence_number
 
 #: Global ranks, in ascending order.
 Ranks = tuple[int, ...]
 
-_timeout = timedelta(minutes=30)
+_timeout, _is_timeout_given = timedelta(minutes=30), False
 # The default groups for whose ranks gloo's interface has been chosen.
 _jobs_with_interface: WeakSet[dist.ProcessGroup] = WeakSet()
 
@@ -40,15 +42,18 @@ def init_distributed(
 
     An existing torch.distributed group is kept. `timeout`, in seconds or as a timedelta, bounds
     every wait on the groups that zerocore makes afterwards, and every wait for another rank's
-    next call. `verbose` and `config` are accepted for DeepSpeed's callers and have no effect.
+    next call. Without it, one that was given to `init_process_group` holds. `verbose` and
+    `config` are accepted for DeepSpeed's callers and have no effect.
     """
-    global _timeout
+    global _timeout, _is_timeout_given
     if timeout is not None:
         timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if timeout <= timedelta(0):
             raise ConfigError(f"timeout is {timeout}, but must be positive.")
-        _timeout = timeout
+        _timeout, _is_timeout_given = timeout, True
     if dist.is_initialized():
+        if not _is_timeout_given:
+            _timeout = group_timeout(dist.group.WORLD) or _timeout
         return
     if dist_init_required is False:
         raise ConfigError(
@@ -75,7 +80,7 @@ def _join(backend: str, init_method: str | None, rank: int, size: int) -> None:
     ranks = size if size > 0 else int(os.environ.get("WORLD_SIZE") or 1)
     is_first = (str(rank) if rank >= 0 else os.environ.get("RANK")) == "0"
     serves_store = is_first and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    reserve_descriptors(ranks * (serves_store + has_gloo), f"A job of {ranks} ranks")
+    reserve_descriptors(ranks * (2 * serves_store + has_gloo), f"A job of {ranks} ranks")
     if not has_gloo:
         dist.init_process_group(backend, init_method, _timeout, size, rank)
         return
@@ -129,8 +134,17 @@ def ranks_of(group: dist.ProcessGroup | None) -> Ranks:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    """'rank 1', or 'ranks 0, 2'."""
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+    """'rank 1', 'ranks 0, 2' or 'ranks 0-6, 8'."""
+    names = []
+    for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        names += run if len(run) < 4 else [f"{run[0]}-{run[-1]}"]
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(names)}"
+
+
+def collectives_launched() -> int:
+    """How many this rank has launched on the script's group of all ranks."""
+    return sequence_number(dist.group.WORLD)
 
 
 def new_private_group(ranks: Sequence[int], backend: str) -> dist.ProcessGroup:

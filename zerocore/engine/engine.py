@@ -19,6 +19,7 @@ from zerocore.engine.compilation import Compilation
 from zerocore.engine.deepspeed_api import DeepSpeedApi
 from zerocore.engine.report.reporter import Reporter
 from zerocore.errors import UnsupportedError, UsageError
+from zerocore.interrupts import interrupts
 from zerocore.memory import live
 from zerocore.optim.engine_optimizer import EngineOptimizer
 from zerocore.parallel.mesh import Mesh
@@ -58,6 +59,7 @@ class Engine(DeepSpeedApi):
         self._compilation = Compilation(run.model)
         self._reporter = Reporter(run)
         run.model.on_close.callback(self._reporter.close)
+        run.model.on_close.callback(interrupts.note_end)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -72,15 +74,22 @@ class Engine(DeepSpeedApi):
         self._check_alive()
         if OffloadStateTypeEnum.lp_params in self._sharded.offloaded:
             self._sharded.check_on_device("forward()")
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._sharded.follow_changes_if_idle()
-            self._has_followed = True
+        if not torch.compiler.is_compiling():
+            self._begin_forward()
         fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
         casting = torch.autocast(self.device.type, dtype) if dtype else nullcontext()
         with self._phase("forward"), casting:
             return self.module(*args, **kwargs)
+
+    def _begin_forward(self) -> None:
+        if not torch.is_grad_enabled():
+            interrupts.deliver_if_due()
+            return
+        interrupts.note_training()
+        self._sharded.follow_changes_if_idle()
+        self._has_followed = True
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss times the loss scale, for a script that calls `backward` on it itself."""
@@ -108,6 +117,7 @@ class Engine(DeepSpeedApi):
             found = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise UsageError(f"backward needs a scalar loss, but got {found}. Pass `loss.mean()`.")
         self._check_trains("backward")
+        interrupts.note_training()
         if not self._has_followed:  # The script has called the model itself.
             self._sharded.follow_changes_if_idle()
         self._has_followed = False
@@ -127,7 +137,8 @@ class Engine(DeepSpeedApi):
         if not self.train_state.accumulation.syncing:
             raise UsageError("step() cannot be called inside no_sync(). Call it after the block.")
         self._step_applied = False
-        if self.train_state.accumulation.is_boundary:
+        interrupts.note_training()
+        if updates := self.train_state.accumulation.is_boundary:
             self._sharded.follow_changes(in_step=True)
             self._checkpointer.raise_save_errors()
             with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
@@ -135,6 +146,10 @@ class Engine(DeepSpeedApi):
             self._reporter.after_update()
         self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
+        if updates:
+            self._checkpointer.note_update()
+            if interrupts.is_on_all_ranks:
+                interrupts.deliver()
 
     def _update(self, lr_kwargs: dict[str, Any]) -> None:
         assert self.optimizer is not None

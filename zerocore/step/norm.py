@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from zerocore.interrupts import interrupts
 from zerocore.op_builder import ops_for
 from zerocore.zero.model import ShardedModel
 
@@ -22,4 +23,7 @@ def global_norm(model: ShardedModel) -> float:
     ]
     # The step's one wait for the device.
     own = torch.stack(shares).sum().item() if shares else 0.0
-    return math.sqrt(model.mesh.control("step").sum(own))
+    # This is also the step's one round among all of the model's ranks; see Note [Signals].
+    control = model.mesh.control("step")
+    total, interrupts.is_on_all_ranks = control.sum_and_all(own, interrupts.is_pending)
+    return math.sqrt(total)

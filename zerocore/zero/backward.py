@@ -16,6 +16,9 @@ from zerocore.torch_internals import after_graph_task, current_autograd_node, cu
 class Participant(Protocol):
     """Something with work to do when the pass ends."""
 
+    #: Whether it needs the peers' weights alone, and none of their gradients.
+    only_reads: bool
+
     def finish_backward(self) -> list[Order]:
         """Do it, and return the orders whose other ranks may still need this one."""
 
@@ -89,17 +92,18 @@ class BackwardPass:
             outer_node.register_hook(lambda *_: self._watch_current_task())
 
     def _finish(self) -> None:
-        orders: set[Order] = set()
+        only_read: dict[Order, bool] = {}
         participants = list(self._participants)
         try:
             for participant in participants:
-                orders.update(participant.finish_backward())
+                for order in participant.finish_backward():
+                    only_read[order] = only_read.get(order, True) and participant.only_reads
         finally:
             self._participants.clear()
             self._watched_tasks.clear()
             self.loss_scales.clear()
-        for order in sorted(orders, key=lambda each: each.ranks):
-            order.end_pass(backward=True)
+        for order in sorted(only_read, key=lambda each: each.ranks):
+            order.end_pass(backward=True, only_read=only_read[order])
         for participant in participants:
             participant.after_backward()
 

@@ -8,7 +8,7 @@ import torch
 
 from zerocore.comm.collectives import Collectives, Handle
 from zerocore.comm.kept import Kept
-from zerocore.comm.order import Pass
+from zerocore.comm.messages import Pass
 from zerocore.phases import phase
 from zerocore.zero import params
 from zerocore.zero.aliases import leave_behind
@@ -90,7 +90,9 @@ class Bucket:
         self._epoch = 0  # Of the last all-gather.
         self._members = len(self.fragments)  # That have not moved to another bucket.
         self._all_gather_task, self.reduce_task = f"all-gather {key[:]}", f"reduce-scatter {key[:]}"
-        self.order.register(self._all_gather_task, sharding.ranks, self._serve_all_gather)
+        self.order.register(
+            self._all_gather_task, sharding.ranks, self._serve_all_gather, only_reads=True
+        )
 
     # Taking and giving up parameters
 
@@ -345,6 +347,7 @@ class Bucket:
         self.edits.note_write(index)
         self._epoch, self._kept = -1, None  # Nor is an output kept that is in use now.
         self.store.write_param(overlap(self.param_range, self.plan.spans[index])[0], values)
+        self.order.note_written()
 
     def edited(self) -> list[int]:
         """The unsharded parameters that this rank may have other values of than its peers."""

@@ -119,7 +119,7 @@ class SharedBuffers:
             self._find_unseen_changes()
         return self._propose(only_new=False)
 
-    def synchronize(self, group: Collectives, call: str, are_alike: bool) -> None:
+    def share_changes(self, group: Collectives, call: str, are_alike: bool) -> None:
         """Broadcast what any rank has changed. `are_alike` is about their `digest`. Collective."""
         self._broadcast(group, call, are_alike)
         if self._updates.bit_count() == 1:

@@ -119,7 +119,7 @@ class ShardedModel:
             self.order, self.trained_buckets, "step", self.shared_buffers.digest()
         )
         self.reducer.drain()
-        self.shared_buffers.synchronize(self.collectives, "step", are_alike)
+        self.shared_buffers.share_changes(self.collectives, "step", are_alike)
         self.adopt_edits()
         if any(bucket.persistent_views.has_outsiders for bucket in self.trained_buckets):
             check_adoptable(self.infos)  # `a.data = b.data` puts two on the same memory.
@@ -157,11 +157,13 @@ class ShardedModel:
         for bucket in self.buckets:
             if not bucket.plan.is_trained:  # A load has written all of its shard.
                 bucket.finish_all_gather()
+        self.order.note_written()
 
     def register_shards(self, call: str) -> None:
         """Tell the transport of the parameter shards, which are new or have moved. Collective."""
         on_device = (bucket for bucket in self.buckets if not bucket.is_offloaded)
         self.collectives.register_shards(call, {b.key: b.store[PARAM] for b in on_device})
+        self.order.note_written()
         if any(bucket.plan.sharding.reshards and bucket.needs_peers for bucket in self.buckets):
             get_communicators().serve_at_exit(self.order)
 

@@ -24,15 +24,15 @@ def check_same_edits(
     """A barrier, which raises on all ranks if their copies of a trained parameter differ.
 
     Where no rank has edited anything, or all have made the same edits, it takes no further round.
-    It returns True only if all ranks pass the same `along`, which saves the caller a round.
+    It returns whether all ranks pass the same `along`, which saves the caller a round.
     """
     shared = [bucket for bucket in buckets if bucket.group.size > 1]
     edited = [bucket.fragments[index] for bucket in shared for index in bucket.edited()]
     edited = [fragment for fragment in edited if fragment.info.parameter.requires_grad]
     values = digests([fingerprint(checked_value(fragment.info)) for fragment in edited])
     own = dict(zip(map(_key, edited), values, strict=True))
-    numbers = order.all_gather_number(call, hash((along, *own.items())) % 2**52)
-    if not (are_alike := min(numbers) == max(numbers)):
+    alongs, numbers = order.exchange(call, along, hash(tuple(own.items())) % 2**52)
+    if min(numbers) != max(numbers):
         by_rank = order.all_gather_object(call, own)
         suspects = [
             fragment
@@ -43,7 +43,7 @@ def check_same_edits(
         _compare_with_first_rank(order, suspects, call)
     for bucket in shared:
         bucket.edits.note_agreement()
-    return are_alike
+    return len(alongs) == 1
 
 
 def _key(fragment: Fragment) -> int:

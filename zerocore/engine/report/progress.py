@@ -1,8 +1,13 @@
 """What is known of a run after an update, as a line of text and as named numbers."""
 
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zerocore.phases import Phase
+
+# A rank is named once it has been this much slower than the median in so many reports in a row.
+_SLOWER, _IN_A_ROW = 1.1, 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,26 @@ class Report:
         for name, milliseconds in pace.phase_milliseconds.items():
             values[f"elapsed_time_ms_{'step' if name == 'optimizer' else name}"] = milliseconds
         return {f"Train/Samples/{k}": value for k, value in values.items() if value is not None}
+
+
+class SlowestRank:
+    """Finds a rank that the others keep waiting for."""
+
+    def __init__(self) -> None:
+        self._rank: int | None = None
+        self._reports = 0
+
+    def judge(self, ranks: Sequence[int], busy: Sequence[float]) -> str | None:
+        """A line that names it, from each rank's milliseconds outside communication."""
+        longest, median = max(busy), statistics.median_low(busy)
+        rank = ranks[busy.index(longest)] if longest > _SLOWER * median else None
+        self._rank, self._reports = rank, self._reports + 1 if rank == self._rank else 1
+        if rank is None or self._reports < _IN_A_ROW:
+            return None
+        return (
+            f"rank {rank} was the slowest in the last {self._reports} reports: {longest:.1f} ms "
+            f"outside communication, against a median of {median:.1f} ms"
+        )
 
 
 def _number(value: float | None) -> str:

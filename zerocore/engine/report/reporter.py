@@ -7,7 +7,7 @@ import torch
 
 from zerocore.accelerator import get_accelerator
 from zerocore.engine.report.monitors import Monitor, open_monitors
-from zerocore.engine.report.progress import Pace, Report
+from zerocore.engine.report.progress import Pace, Report, SlowestRank
 from zerocore.log import logger
 from zerocore.parallel.mesh import world_control
 from zerocore.phases import clock
@@ -29,6 +29,7 @@ class Reporter:
         self._is_monitored = self._start_monitors()
         self._losses: list[torch.Tensor] = []
         self._since_print = _Stopwatch(self._is_timed)
+        self._slowest = SlowestRank()
         self._since_write = _Stopwatch(self._is_timed)
         clock.users += self._is_timed
         self._leave_clock = weakref.finalize(self, _leave_clock, self._is_timed)
@@ -44,8 +45,6 @@ class Reporter:
         for stopwatch in (self._since_print, self._since_write):
             stopwatch.count(run.batch_sizes.total)
         report = self._gather_report() if self._is_reported(run.global_steps) else None
-        if run.mesh.rank != 0:
-            return
         if run.global_steps % (self._steps_per_print or 1) == 0:
             self._print(report)
         if report and self._monitors:
@@ -96,7 +95,15 @@ class Reporter:
         )
 
     def _print(self, report: Report | None) -> None:
-        pace = self._since_print.lap()
+        pace, order = self._since_print.lap(), self._run.mesh.order
+        slowest = None
+        if self._is_timed:
+            busy = pace.step_milliseconds - pace.phase_milliseconds["communication"]
+            slowest = self._slowest.judge(order.ranks, order.all_gather_number("step", busy))
+        if slowest and order.rank == order.ranks[0]:
+            logger.info("step %d | %s", self._run.global_steps, slowest)
+        if order.rank != 0:
+            return
         if report and self._steps_per_print:
             logger.info(report.line(pace))
         if self._is_timed:

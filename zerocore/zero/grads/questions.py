@@ -1,14 +1,12 @@
 """Reading gradients that lie on other ranks, whether all ranks ask or only one."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
-from zerocore.accelerator import get_accelerator
 from zerocore.comm.world import Ranks, get_timeout
 from zerocore.errors import RankLostError
 from zerocore.zero.bucket import Bucket
@@ -52,9 +50,7 @@ class Questions:
         # Each with the number of edits that it has seen. Only the last bucket's elements are kept.
         self._norms: dict[tuple[Ranks, float], tuple[int, dict[Fragment, torch.Tensor]]] = {}
         self._gathered: tuple[int, Bucket, torch.Tensor] | None = None
-        accelerator = get_accelerator()
-        self._stream, self._written = accelerator.Stream(), accelerator.Event()
-        self._order.register_question(self._task, self._answer, self._may_be_asked)
+        self._order.register_question(self._task, self._answer)
 
     def attach(self, buckets: list[Bucket]) -> None:
         """Answer for these buckets from now on."""
@@ -71,10 +67,6 @@ class Questions:
     def forget_answers(self) -> None:
         """The shards have changed."""
         self._norms, self._gathered = {}, None
-
-    def note_written(self) -> None:
-        """All that an answer needs has been queued on the current stream."""
-        self._written.record()
 
     def gather(self, fragment: Fragment) -> torch.Tensor:
         """A copy of the whole gradient of the fragment's parameter."""
@@ -104,9 +96,6 @@ class Questions:
         """
         return self._ask(_Question(self._reducer.passes, kind, 0, self._drops(kind)))
 
-    def _may_be_asked(self) -> bool:
-        return self._reducer.has_gradients() or self._reducer.ungrouped.may_be_averaged()
-
     def _ask(self, question: _Question) -> Any:
         deadline = time.monotonic() + get_timeout().total_seconds()
         self._asked, self._answers = question, []
@@ -130,7 +119,9 @@ class Questions:
         if worst == _Standing.BEHIND:
             time.sleep(_RETRY_SECONDS)
             return
-        with torch.no_grad(), self._on_a_free_stream():
+        if self._order.is_away:  # Or the script's stream could reuse their memory.
+            self._order.keep_until_next_round(list(self._reducer.tensors()))
+        with torch.no_grad():
             answer = self._work_out(question, is_level=worst == _Standing.LEVEL)
         if question.kind == "reduce" and worst == _Standing.AHEAD:
             self._reducer.reduces_each_backward = True  # So that the next look finds them level.
@@ -174,19 +165,6 @@ class Questions:
 
     def _edits_of(self, buckets: list[Bucket]) -> PendingEdits:
         return self.edits[buckets[0].group.ranks]
-
-    @contextmanager
-    def _on_a_free_stream(self) -> Iterator[None]:
-        """The script's own may be waiting for the rank that asks."""
-        if not self._order.is_away:
-            yield
-            return
-        in_use = list(self._reducer.tensors())  # Or the script's stream could reuse their memory.
-        with get_accelerator().stream(self._stream):
-            self._written.wait()
-            yield
-        self._stream.synchronize()
-        del in_use
 
 
 def _gather_bucket(bucket: Bucket, value: Callable[[Fragment], torch.Tensor]) -> torch.Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from zerocore.comm.collectives import Handle
-from zerocore.comm.order import Order, Pass
+from zerocore.comm.messages import Pass
+from zerocore.comm.order import Order
 from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
@@ -38,6 +39,8 @@ class LossScale(Protocol):
 
 class Reducer:
     """Reduce-scatters each bucket as backward completes it."""
+
+    only_reads = False
 
     def __init__(
         self, order: Order, config: Config, accumulation: Accumulation, loss_scale: LossScale
@@ -121,7 +124,7 @@ class Reducer:
         self.reached_boundary = self._accumulation.is_boundary and self._accumulation.syncing
         for bucket in reversed(self._in_order):
             self._dispatch(bucket)
-        self.visible.questions.note_written()
+        self.order.note_written()
         self.is_unreduced, self.is_in_pass = not self.is_reducing, False
         return [self.order] if self.is_reducing else []
 
@@ -138,7 +141,7 @@ class Reducer:
             for plan, bucket in self._buckets.items():
                 factor = self.last_share / plan.placement.divisor
                 bucket.local_grads.accumulate(self._policy.take(plan), factor)
-            self.visible.questions.note_written()
+            self.order.note_written()
             self.is_in_pass = False
             # So that `zero_grad` drops it, wherever the window stands.
             self.has_run = self.reached_boundary = self.is_unreduced = self.visible.is_open = True

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from zerocore.comm.collectives import Collectives
 from zerocore.errors import RankMismatchError
-from zerocore.torch_internals import as_plain_tensors, get_grad, set_grad
+from zerocore.torch_internals import get_grad, set_grad
 from zerocore.zero.grads.attribute import claim, is_claimed_by
 from zerocore.zero.grads.hooks import hookable, weakly
 from zerocore.zero.grads.stand_in import Gradient, ShardedGradient
@@ -75,12 +75,6 @@ class UngroupedGradients:
     def is_unaveraged(self) -> bool:
         """Whether there has been a backward since the last average."""
         return bool(self._infos) and self._averaged_after != self._reducer.passes
-
-    def may_be_averaged(self) -> bool:
-        """Whether a peer that looks would ask for that."""
-        with as_plain_tensors():
-            infos = self._infos.values()
-            return self.is_unaveraged and any(info.parameter.requires_grad for info in infos)
 
     def keeps(self, parameter: torch.Tensor) -> bool:
         """Whether stage 3 has room for a gradient that has arrived. If not, it counts as lost."""

@@ -118,7 +118,7 @@ class VisibleGradients:
             self._edits_of(fragment).add(fragment, name, function, list(map(_plain, operands)))
         if fragment in self._stand_ins:
             self._stand_ins[fragment].gradient.version += 1
-        self.questions.note_written()
+        self._reducer.order.note_written()
         backward_pass.before_next.add(self)
 
     def drop_all(self) -> None:

@@ -23,6 +23,7 @@ from zerocore.zero.stage3.policy import prefetch_limits
 from zerocore.zero.stage3.reuse import ReusePolicy
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
+from zerocore.zero.stage3.state_values import StateValue, show_values
 
 
 @dataclass
@@ -81,6 +82,7 @@ def install_hooks(
             continue
         if buckets_of(module, recurse=False):
             undo.enter_context(module.register_load_state_dict_pre_hook(_load_shards))
+            undo.enter_context(module.register_state_dict_post_hook(show_values))
         # Nothing can be unsharded in the middle of a graph, and any part of a block may be one.
         held = buckets_of(module, recurse=module in in_blocks)
         needed = list(dict.fromkeys([*by_unit.get(name, []), *held]))
@@ -164,6 +166,8 @@ def _load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *rest: A
         if fragment is None or not is_sharded(parameter) or not isinstance(value, torch.Tensor):
             continue
         info, bucket = fragment.info, fragment.bucket
+        if isinstance(value, StateValue):
+            value = value.cpu()
         if value.shape == info.shape or is_sharded(value):  # Which raises, with the remedy.
             with bucket.group.writing_shards(f"load_state_dict ({info.name})"):
                 bucket.write(fragment.index, value)

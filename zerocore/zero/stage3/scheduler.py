@@ -19,6 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from zerocore.comm.collectives import Passes
 from zerocore.comm.order import Order
 from zerocore.errors import UsageError
+from zerocore.interrupts import interrupts
 from zerocore.torch_internals import (
     has_storage,
     is_transform_wrapper,
@@ -48,6 +49,8 @@ class _SavedWeight(NamedTuple):
 
 class Scheduler:
     """One serves all engines, since one model's forward may call another's."""
+
+    only_reads = True
 
     def __init__(self) -> None:
         self.policy = UnshardPolicy()
@@ -294,3 +297,4 @@ def _check_version(tensor: torch.Tensor, version: int, shape: torch.Size) -> Non
 
 
 scheduler = Scheduler()
+interrupts.passes.append(scheduler.is_active)

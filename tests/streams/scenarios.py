@@ -178,17 +178,22 @@ def answer_from_a_thread(run):
 
 
 def serve_from_a_thread(run):
-    """The same for stage 3's weights, between two updates."""
+    """The same for stage 3's weights, before and after an update."""
     order = run.engine.train_state.model.order
+
+    def serve():
+        order._follows_barrier = False  # For the responder, this would be another thread's stack.
+        if dist.get_rank():
+            order.serve_while_away(order.channel.rounds)
+        else:
+            lookup(run.weight).bucket.gather().sum()
+
     with mock.patch.object(Responder, "_serve"):
         for _ in range(2):
             run.backward()
+            serve()
             run.engine.step()
-            order._follows_barrier = False  # This thread is not the script's.
-            if dist.get_rank():
-                order.serve_while_away(order.channel.rounds)
-            else:
-                lookup(run.weight).bucket.gather().sum()
+            serve()
 
 
 def adamw_without_stem(parameters):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file, save_model
 
 from tests.checkpoint.runs import BF16, Zoo, assert_same, started, train, weights_of
 from tests.parity import config_for
@@ -47,16 +46,8 @@ def test_empty_placeholders_cannot_be_saved_by_mistake(ranks, tmp_path):
     def run():
         with started(config_for(3)) as engine:
             block, path = engine.module.blocks[0], tmp_path / str(dist.get_rank())
-            for save in (
-                lambda: torch.save(block, path),
-                lambda: torch.save(engine.state_dict(), path),
-                lambda: torch.save(
-                    {k: v.cpu().clone() for k, v in block.state_dict().items()}, path
-                ),
-                lambda: save_file(block.state_dict(), path),
-                lambda: save_model(block, path),
-            ):
+            for empty in (block, dict(block.named_parameters()), block.up.weight.data.cpu()):
                 with pytest.raises(UsageError, match="is sharded across ranks"):
-                    save()
+                    torch.save(empty, path)
 
     ranks(2).run(run)

@@ -17,7 +17,7 @@ import zerocore
 from tests.parity import TRANSPORTS, Net, batch, config_for, engine_for, plain_loss, seeded, sgd
 from zerocore.comm.messages import Message
 from zerocore.errors import UsageError
-from zerocore.zero.stage3.state_values import _Source
+from zerocore.zero.stage3 import state_values
 
 APART = config_for(3, same_host_transport=False)
 OFFLOADED = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
@@ -190,15 +190,15 @@ def test_torch_save_holds_one_weight_at_a_time_and_keeps_ties(ranks):
         return model
 
     def work():
-        alive, most, read = weakref.WeakSet(), [], _Source.read
+        alive, most, read = weakref.WeakSet(), [], state_values._read
 
-        def counting(source, parameter):
-            alive.add((value := read(source, parameter)).untyped_storage())
+        def counting(parameter):
+            alive.add((value := read(parameter)).untyped_storage())
             most.append(len(alive))
             return value
 
         with engine_for(seeded(tied), {**APART, "bf16": {"enabled": True}}) as engine:
-            with mock.patch.object(_Source, "read", counting):
+            with mock.patch.object(state_values, "_read", counting):
                 saved = through_torch_save(engine.module.state_dict())
             assert len(most) == 5 and max(most) == 1
             assert saved["0.weight"].data_ptr() == saved["5.weight"].data_ptr()

@@ -46,6 +46,13 @@ def test_evaluating_without_training(clients, llama, config):
     assert_same(clients("trainer.evaluate", llama, config), expected)
 
 
+@each_config("stage 2", "stage 3, backend")
+def test_a_second_train_goes_on_with_the_optimizers_state(clients, llama, config):
+    evaluates_first = config["zero_optimization"]["stage"] == 3  # Trainer refuses it otherwise.
+    expected = clients("trainer.train_twice", llama, None, evaluates_first=False)
+    assert_same(clients("trainer.train_twice", llama, config, evaluates_first), expected)
+
+
 def test_optimizer_and_schedule_from_a_config_full_of_auto(clients, llama, under_ddp):
     optimizer = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
     schedule = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")

@@ -245,9 +245,8 @@ def test_misuse_names_the_remedy(ranks):
                 output.sum().backward()
             with pytest.raises(UsageError, match="stage 2"), engine.no_sync():
                 pass
-            for optimizer in (engine.optimizer, engine.optimizer.optimizer):
-                with pytest.raises(UsageError, match=r"engine.step"):
-                    optimizer.step()
+            with pytest.raises(UsageError, match=r"engine.step"):
+                engine.optimizer.optimizer.step()
         with pytest.raises(UsageError, match="destroyed"):
             engine(batch(0, 0))
         with engine_for(Net(), config_for(1)) as engine, engine.no_sync():

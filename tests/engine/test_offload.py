@@ -89,7 +89,7 @@ def test_offload_states_and_reload(ranks, stage, zero, bf16, same_host):
             return [bucket.store[PARAM].data_ptr() for bucket in engine.train_state.model.buckets]
 
         before, weights = addresses(), full_weights(engine.module)
-        engine.offload_states(include=["optim_states", "lp_grads"])
+        engine.optimizer.offload_states(include=["optim_states", "lp_grads"])
         assert addresses() == before
         with torch.no_grad():
             plain_loss(engine, 0, 0)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from zerocore.log import warn_once
 from zerocore.op_builder import SplitMaster
@@ -51,7 +52,7 @@ def consolidated_state_dict(
     if not is_first:
         return None
 
-    state = model.module.state_dict(keep_vars=True)
+    state = _state_with_every_parameter(model)
     # A `state_dict` of the model's own may rename parameters, or detach them.
     keys = {name: id(e.parameter) for e in model.infos for name in (e.name, *e.aliases)}
     parameters = set(keys.values())
@@ -62,4 +63,20 @@ def consolidated_state_dict(
             del state[name]
         elif torch.is_tensor(value):
             state[name] = value.detach().to("cpu", copy=True)
+    return state
+
+
+def _state_with_every_parameter(model: ShardedModel) -> dict[str, Any]:
+    """At stage 3 DeepSpeed goes past a `state_dict` of the model's own, which trainers count on."""
+    module = model.module
+    if model.stage < 3 or type(module).state_dict is nn.Module.state_dict:
+        return module.state_dict(keep_vars=True)
+    state: dict[str, Any] = dict(module.named_parameters(remove_duplicate=False))
+    for path, part in module.named_modules(remove_duplicate=False):
+        buffers = part.named_buffers(recurse=False, remove_duplicate=False)
+        state |= {
+            f"{path}.{name}".lstrip("."): buffer
+            for name, buffer in buffers
+            if name not in part._non_persistent_buffers_set
+        }
     return state

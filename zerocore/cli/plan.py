@@ -59,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--reserve", metavar="SIZE", help="device memory to leave free; by default 10%% of a GPU")
     add("--micro-batch", type=int, metavar="N", help="overrides the config's")
     add("--attention", metavar="NAME", help="a Hugging Face model's attention, such as eager")
+    add("--lora", type=int, metavar="RANK", help="train only adapters, on every linear layer")
+    add("--load-in-4bit", action="store_true", help="keep the weights under the adapters in 4 bits")
+    add("--optimizer", metavar="NAME", help="as Trainer's --optim, or module:Class")
     add("--json", action="store_true", help="print JSON, with sizes in bytes")
     add("--write-config", type=Path, metavar="PATH", help="write the cheapest config that fits")
     return parser

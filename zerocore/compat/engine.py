@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import zerocore
+from zerocore.compat.trainer import survive_trainer
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
@@ -25,6 +26,10 @@ class _ParameterOffload:
             vars(submodule)["ds_external_parameters"] = tuple  # Callable, empty and picklable.
         for parameter in module.parameters():
             vars(parameter)["ds_active_sub_modules"] = set()
+
+    def __bool__(self) -> bool:
+        """An engine that only evaluates shows this as its `optimizer`, which it is not."""
+        return False
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         pass
@@ -50,7 +55,10 @@ class _StatusOfSavedWeight:
 @functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
     engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
-    if optimizer is not None and engine.zero_optimization_partition_weights():
+    survive_trainer(engine)
+    if optimizer is None and engine.zero_optimization_partition_weights():
+        vars(engine)["optimizer"] = _ParameterOffload(engine.module)
+    elif engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
         torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
     return engine, optimizer, *rest

@@ -18,8 +18,10 @@ from zerocore.data.streams import StreamPeers
 from zerocore.engine.compilation import Compilation
 from zerocore.engine.deepspeed_api import DeepSpeedApi
 from zerocore.engine.report.reporter import Reporter
+from zerocore.engine.step_calls import StepCalls
 from zerocore.errors import UnsupportedError, UsageError
 from zerocore.interrupts import interrupts
+from zerocore.log import warn_once
 from zerocore.memory import live
 from zerocore.optim.engine_optimizer import EngineOptimizer
 from zerocore.parallel.mesh import Mesh
@@ -34,6 +36,7 @@ from zerocore.zero.params import lookup_trained
 from zerocore.zero.stage3.gathered import outside_gathered_parameters
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
+from zerocore.zero.streaming import stream_weights
 
 
 class Engine(DeepSpeedApi):
@@ -49,10 +52,13 @@ class Engine(DeepSpeedApi):
         self.training = self.module.training
         self.config = config  # As the script gave it.
         self.mpu = mpu
-        self.optimizer = EngineOptimizer(run.model, run.loss_scaler) if run.optimizer else None
+        self.optimizer = (
+            EngineOptimizer(run.model, run.loss_scaler, self) if run.optimizer else None
+        )
         self.recomputation = Recomputation(self.module, run.config)
         self._sharded = run.model
         self._checkpointer = Checkpointer(run)
+        self._step_calls = StepCalls(run.model.reducer)
         self._step_applied = self._has_followed = False
         run.model.on_rebuild.append(self.recomputation.apply)
         run.model.on_close.callback(self.recomputation.remove)
@@ -133,16 +139,37 @@ class Engine(DeepSpeedApi):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At the end of a window, update the weights unless the policy skips."""
+        self._check_can_step()
+        if not self._step_calls.is_repeat("engine"):
+            self._end_micro_batch(self.train_state.accumulation.is_boundary, lr_kwargs or {})
+        elif self._step_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs or {})
+            self._checkpointer.note_update()
+
+    def step_optimizer(self) -> None:
+        """The returned optimizer's `step`, which a script may call only once for each window."""
+        self._check_can_step()
+        window, backwards = self.train_state.accumulation, self._step_calls.backwards_alone()
+        if not self._step_calls.is_repeat("optimizer"):
+            left = window.steps - window.position
+            if window.managed and window.forced_boundary is None and backwards >= left:
+                window.micro_steps += left - 1
+            self._end_micro_batch(window.is_boundary, lr_kwargs=None)
+
+    def _check_can_step(self) -> None:
         self._check_trains("step")
         if not self.train_state.accumulation.syncing:
             raise UsageError("step() cannot be called inside no_sync(). Call it after the block.")
+
+    def _end_micro_batch(self, updates: bool, lr_kwargs: dict[str, Any] | None) -> None:
+        """Without `lr_kwargs` the scheduler stays where it is."""
         self._step_applied = False
         interrupts.note_training()
-        if updates := self.train_state.accumulation.is_boundary:
+        if updates:
             self._sharded.follow_changes(in_step=True)
             self._checkpointer.raise_save_errors()
             with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
-                self._update(lr_kwargs or {})
+                self._update(lr_kwargs)
             self._reporter.after_update()
         self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
@@ -151,12 +178,12 @@ class Engine(DeepSpeedApi):
             if interrupts.is_on_all_ranks:
                 interrupts.deliver()
 
-    def _update(self, lr_kwargs: dict[str, Any]) -> None:
+    def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
         assert self.optimizer is not None
         verdict = self.train_state.judge_step()
         self._step_applied, self.optimizer.overflow = verdict.apply, not verdict.apply
         self.train_state.finish_step(verdict)
-        if verdict.apply and self.lr_scheduler is not None:
+        if verdict.apply and self.lr_scheduler is not None and lr_kwargs is not None:
             self.lr_scheduler.step(**lr_kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -294,6 +321,19 @@ class Engine(DeepSpeedApi):
         call = "_zero3_consolidated_16bit_state_dict"
         return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
 
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
+    def stream_weights(
+        self, dtype: torch.dtype | None = None, to_rank: int | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter's name and a copy of all of it on the device, cast to `dtype`.
+
+        Stage 3 gathers a bucket at a time, with the next in flight. All ranks call it. With
+        `to_rank` only that rank gets the pairs, and the others return when it has had them.
+        """
+        self._check_alive()
+        return stream_weights(self._sharded, dtype, to_rank)
+
     @property
     def is_compiled(self) -> bool:
         return self._compilation.is_on
@@ -334,9 +374,12 @@ class Engine(DeepSpeedApi):
         All ranks call both. The copies are complete on return, whatever `non_blocking` says.
         """
         self._check_alive()
-        if getattr(device, "value", device) != "cpu":
+        if (target := getattr(device, "value", device)) == "none":
+            warn_once('offload_states does nothing with the device "none".')
+        elif target == "cpu":
+            offload_states.offload_states(self._sharded, include, pin_memory)
+        else:
             raise UsageError(f'offload_states moves state only to "cpu", not to {device!r}.')
-        offload_states.offload_states(self._sharded, include, pin_memory)
 
     def reload_states(self, non_blocking: bool = False) -> None:
         """Undo `offload_states`."""
@@ -346,6 +389,7 @@ class Engine(DeepSpeedApi):
         """Give cached device memory back, and the weights that stage 3 keeps for the next pass."""
         for bucket in self._sharded.buckets:
             bucket.drop_kept()
+        scheduler.read_ahead.clear()
         get_accelerator().empty_cache()
 
     def memory_report(self) -> Any:
@@ -379,7 +423,7 @@ class Engine(DeepSpeedApi):
     def _check_trains(self, call: str) -> None:
         self._check_alive()
         self._sharded.check_on_device(f"{call}()")
-        if self.optimizer is None:
+        if self.train_state.optimizer is None:
             raise UsageError(
                 f"{call}() needs an optimizer. Pass one to `initialize`, or add an "
                 '"optimizer" section to the config.'

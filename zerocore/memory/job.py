@@ -11,6 +11,7 @@ from zerocore.memory.breakdown import Breakdown
 from zerocore.memory.buffers import DISTINCT_MICRO_BATCHES, Held, play_window
 from zerocore.memory.model_state import ModelState, plan_model_state
 from zerocore.memory.models import Input
+from zerocore.memory.optimizers import Trial
 from zerocore.memory.tracing import Event, Kind, Loss, Mark, Trace, trace
 
 # A trace at this many times the config's micro-batch shows what each further sample costs.
@@ -38,7 +39,9 @@ class Job:
         ranks: int,
         ranks_per_host: int,
         on_gpu: bool,
+        trial: Trial,
     ) -> None:
+        self.trial = trial
         self.model, self.inputs, self.loss, self.micro_batch = model, inputs, loss, micro_batch
         self.ranks, self.ranks_per_host, self.on_gpu = ranks, ranks_per_host, on_gpu
         self._traces: dict[Hashable, Trace] = {}
@@ -49,7 +52,7 @@ class Job:
         key = (config.zero_optimization, config.data_types)
         if key not in self._states:
             place = self.ranks, self.on_gpu, self._shares_memory(config)
-            self._states[key] = plan_model_state(self.model, config, *place)
+            self._states[key] = plan_model_state(self.model, config, self.trial, *place)
         return self._states[key]
 
     def floor(self, config: Config) -> Peak:
@@ -77,6 +80,11 @@ class Job:
         host = Breakdown(
             buffers=int(window[worst][Held.ON_HOST]), activations=int(model[worst][Kind.ON_HOST])
         )
+        update = Breakdown(buffers=state.update_bytes)
+        if config.zero_optimization.offload_optimizer.device == "cpu":
+            host = max(host, update, key=lambda each: each.total)
+        elif update.total > device.total:
+            device, phase = update, "the update"
         return Peak(state.device + device, (state.host + host) * self.ranks_per_host, phase)
 
     def trace(self, config: Config, micro_batch: int) -> Trace:

@@ -8,11 +8,15 @@ from torch import nn
 
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown
+from zerocore.memory.optimizers import Trial
 from zerocore.optim.building import OptimizerFactory, choose_optimizer
+from zerocore.optim.muon import Muon
 from zerocore.parallel.mesh import Mesh
 from zerocore.zero.build import ModelPlan
 from zerocore.zero.describe import describe_parameters
+from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import plan_buckets
+from zerocore.zero.stage3.sharded_param import full_shape
 from zerocore.zero.store import Tier
 
 
@@ -26,16 +30,17 @@ class ModelState:
     host: Breakdown
     on_gpu: bool
     optimizer: torch.optim.Optimizer  # Of the config's kind, on a sample.
+    update_bytes: int = 0  # On the optimizer's tier, during its step.
 
 
 def plan_model_state(
-    model: nn.Module, config: Config, ranks: int, on_gpu: bool, shares_memory: bool
+    model: nn.Module, config: Config, trial: Trial, ranks: int, on_gpu: bool, shares_memory: bool
 ) -> ModelState:
     """Lay the model out as `initialize` would, with all its trainable parameters trained."""
     mesh, groups = Mesh.data_parallel(ranks), [{"params": list(model.parameters())}]
     infos = describe_parameters(model, groups, mesh, config)
-    optimizer, states = _try_optimizer(config)
-    factory = OptimizerFactory(optimizer, config)
+    optimizer, factory = trial.optimizer, OptimizerFactory(trial.optimizer, config)
+    states = 0 if factory.needs_whole_parameters else round(trial.bytes_per_element / 4)
     factory.check_optimizer()
     plans = plan_buckets(infos, config, not on_gpu, shares_memory and ranks > 1)
     planned = ModelPlan(infos, {plan: factory.declare_buffers(plan, states) for plan in plans})
@@ -45,16 +50,27 @@ def plan_model_state(
     sizes[Tier.DEVICE]["weights"] = unbucketed + sum(each.nbytes for each in model.buffers())
     for buffer in (each for buffers in planned.buckets.values() for each in buffers.values()):
         sizes[buffer.tier][buffer.category] += buffer.nbytes
+    zero, more, update = config.zero_optimization, 0, 0
+    shards = ranks if zero.stage else 1
+    if factory.needs_whole_parameters:
+        more, update = _state_of_owner(trial, infos, shards)
+    elif isinstance(optimizer, Muon):
+        more = _second_moments(model, config, shards)
+    sizes[Tier.HOST if zero.offload_optimizer.device == "cpu" else Tier.DEVICE]["optimizer"] += more
     device, host = Breakdown(**sizes[Tier.DEVICE]), Breakdown(**sizes[Tier.HOST])
-    return ModelState(mesh, planned, device, host, on_gpu, optimizer)
+    return ModelState(mesh, planned, device, host, on_gpu, optimizer, update)
 
 
-def _try_optimizer(config: Config) -> tuple[torch.optim.Optimizer, int]:
-    """The config's optimizer, or else Adam, and how many states it keeps for each element."""
-    sample = nn.Linear(64, 64, bias=False, device="meta").to_empty(device="cpu")
-    sample.weight.grad = torch.ones_like(nn.init.ones_(sample.weight))
-    optimizer = choose_optimizer(None, sample, None, config) or torch.optim.Adam([sample.weight])
-    optimizer.param_groups[0]["bias_correction"] = True  # Only the fused step can do without.
-    optimizer.step()
-    state = optimizer.state[sample.weight].values()
-    return optimizer, sum(torch.is_tensor(v) and v.shape == sample.weight.shape for v in state)
+def _state_of_owner(trial: Trial, infos: list[ParamInfo], shards: int) -> tuple[int, int]:
+    """The bytes that the busiest rank keeps, and that it gathers for a step on whole parameters."""
+    sizes = [info.numel for info in infos if info.is_trained]
+    owned = max(sum(sizes) // shards, max(sizes, default=0))
+    return int(owned * trial.bytes_per_element), 8 * owned * (shards > 1)
+
+
+def _second_moments(model: nn.Module, config: Config, shards: int) -> int:
+    """The bytes that Muon keeps beyond one state, for the parameters that it leaves to Adam."""
+    muon = choose_optimizer(None, model, None, config)
+    groups = (group for group in (muon.param_groups if muon else ()) if not group["use_muon"])
+    trained = (each for group in groups for each in group["params"] if each.requires_grad)
+    return 4 * sum(full_shape(each).numel() for each in trained) // shards

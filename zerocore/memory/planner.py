@@ -20,12 +20,15 @@ from zerocore.config import (
 from zerocore.config.loading import review_config
 from zerocore.config.survey import Outcome
 from zerocore.errors import UsageError
+from zerocore.memory.adapters import with_adapters
 from zerocore.memory.breakdown import show_size
 from zerocore.memory.job import Job
 from zerocore.memory.models import InputSource, ModelSource, load_model, read_inputs
+from zerocore.memory.optimizers import OptimizerSource, try_optimizer
 from zerocore.memory.remedies import Limits, checked, find_remedies, largest_micro_batch
 from zerocore.memory.report import Plan
 from zerocore.memory.tracing import Loss, Trace
+from zerocore.optim.adam import is_fusable
 from zerocore.torch_internals import DataDependentOutputException, DynamicOutputShapeException
 from zerocore.zero.stage3.sharded_param import full_shape
 from zerocore.zero.store import state_name
@@ -48,12 +51,16 @@ def plan(
     reserve: int | str | None = None,
     attention: str | None = None,
     loss: Loss | None = None,
+    lora: int | None = None,
+    load_in_4bit: bool = False,
+    optimizer: OptimizerSource | None = None,
 ) -> Plan:
     """Predict a training job's peak memory, without a GPU and without allocating its weights.
 
     `model` is a Hugging Face name or folder, "module:factory", a factory or a module. `inputs` has
     one sample's shapes, by keyword or in order. Sizes are bytes, or texts such as "16GiB". `device`
     is "gpu" or "cpu", by default this machine's. `loss` makes the loss from forward's result.
+    `lora` is the adapters' rank. `optimizer` overrides the config's.
     """
     ranks_per_host = ranks if ranks_per_host is None else ranks_per_host
     _check_arguments(ranks, ranks_per_host, micro_batch, device)
@@ -62,8 +69,9 @@ def plan(
     given = _with_micro_batch(read_config({} if config is None else config), micro_batch)
     settings = load_config(given)
     batch = resolve_batch_sizes(settings, ranks)
-    module = load_model(model, attention)
-    job = Job(module, read_inputs(inputs, module), loss, batch.micro, ranks, ranks_per_host, on_gpu)
+    module = with_adapters(load_model(model, attention), lora, load_in_4bit)
+    place, trial = (ranks, ranks_per_host, on_gpu), try_optimizer(optimizer, settings)
+    job = Job(module, read_inputs(inputs, module), loss, batch.micro, *place, trial)
 
     peak = job.floor(settings)
     traced, trace_error = _try_trace(job, settings)
@@ -93,7 +101,7 @@ def plan(
         remedies=remedies,
         largest_micro_batch_after_remedy=largest_after,
         config=given if fits else remedies[0].config if remedies else None,
-        notes=list(_notes(job, given, settings, traced)),
+        notes=list(_notes(job, given, settings, traced, optimizer is None)),
     )
 
 
@@ -174,15 +182,19 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
         "bf16 moments": torch.bfloat16 in moments,
     }
     settings = [f"stage {zero.stage}", *(name for name, is_on in switches.items() if is_on)]
+    total = sum(info.shape.numel() for info in infos)
+    trained = sum(info.shape.numel() for info in infos if info.is_trained)
     return (
-        f"{type(job.model).__name__}: {sum(info.shape.numel() for info in infos):,} parameters "
-        f"in {' and '.join(dtypes)}, on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
+        f"{type(job.model).__name__}: {total:,} parameters in {' and '.join(dtypes)}, "
+        f"{f'{trained:,} of them trained, ' * (trained < total)}on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
         f"({job.ranks_per_host} per host)\n{', '.join(settings)}; "
         f"{batch.accumulation_steps} micro-batch(es) of {batch.micro}"
     )
 
 
-def _notes(job: Job, given: dict[str, Any], config: Config, traced: Trace | None) -> Iterator[str]:
+def _notes(
+    job: Job, given: dict[str, Any], config: Config, traced: Trace | None, asks_config: bool
+) -> Iterator[str]:
     yield (
         "Not counted: the CUDA context, fragmentation, the workspaces of kernels and of NCCL or "
         "gloo, and the data loader."
@@ -204,10 +216,10 @@ def _notes(job: Job, given: dict[str, Any], config: Config, traced: Trace | None
         )
     elif traced and traced.output_bytes:
         yield f"A script that keeps forward's outputs needs {show_size(traced.output_bytes)} more."
-    if config.optimizer is None:
+    if asks_config and config.optimizer is None:
         yield "The config names no optimizer, so Adam is assumed."
-    elif config.optimizer.type not in ("Adam", "AdamW"):
-        yield f"The temporaries of {config.optimizer.type}'s step are not counted."
+    elif not is_fusable(optimizer := job.trial.optimizer):
+        yield f"The temporaries of {type(optimizer).__name__}'s step are not counted."
     if config.zero_optimization.zenflow is not None:
         yield "ZenFlow's staging buffers and the temporaries of its step are not counted."
     findings = review_config(given).findings.items()

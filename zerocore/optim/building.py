@@ -68,6 +68,11 @@ class OptimizerFactory:
         self._is_guarded = False
         self._owners: dict[int, int] = {}  # Of whole parameters, by id. They outlast a rebuild.
 
+    @property
+    def needs_whole_parameters(self) -> bool:
+        """Whether each parameter's state is on one rank, and in no store."""
+        return self._kind() is WholeAdapter
+
     def check(self) -> None:
         """Refuse what `build` could not make."""
         self.check_optimizer()

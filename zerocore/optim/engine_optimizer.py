@@ -1,26 +1,38 @@
 """What the script sees of the optimizer."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 
 from zerocore.errors import UsageError
 from zerocore.op_builder import SplitMaster
-from zerocore.optim.hooks import forbid_direct_step
 from zerocore.step.loss_scale import LossScaler
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer
 from zerocore.zero.params import Fragment
 
 
+class Driver(Protocol):
+    """The engine, which does what this optimizer is told to."""
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Move state to the host."""
+
+    def reload_states(self, non_blocking: bool) -> None:
+        """Bring it back."""
+
+    def step_optimizer(self) -> None:
+        """End a micro-batch, but leave the scheduler to the script."""
+
+
 class EngineOptimizer(torch.optim.Optimizer):
     """The optimizer that `initialize` returns. Schedulers may hold it, or the script's own."""
 
-    def __init__(self, model: ShardedModel, loss_scaler: LossScaler) -> None:
+    def __init__(self, model: ShardedModel, loss_scaler: LossScaler, engine: Driver) -> None:
         # No call to `super().__init__`, which would make parameter groups of its own.
-        self._model = model
+        self._model, self._engine = model, engine
         self.optimizer = self._shards.source
         self.loss_scaler = loss_scaler
         self.overflow = False  # Whether the last step was skipped.
@@ -50,8 +62,20 @@ class EngineOptimizer(torch.optim.Optimizer):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return getattr(self.optimizer, name)
 
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        forbid_direct_step()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """As `engine.step`, but without the scheduler. Calling both makes one update."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._engine.step_optimizer()
+        return loss
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """As the engine's."""
+        self._engine.offload_states(*args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """As the engine's."""
+        self._engine.reload_states(non_blocking)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._model.reducer.zero_grad()

@@ -60,7 +60,7 @@ def forbid_direct_step(*_: Any) -> NoReturn:
     """A step hook. Like any other, it is silenced while the engine steps."""
     raise UsageError(
         "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
-        "Call engine.step() in place of optimizer.step()."
+        "Call engine.step(), or step the optimizer that `initialize` returned."
     )
 
 

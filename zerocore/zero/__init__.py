@@ -2,11 +2,17 @@
 
 from typing import Any
 
-from zerocore.zero.stage3.gathered import GatheredParameters
+from zerocore.zero.stage3.gathered import GatheredParameters, unwrap_model_for_generation
 from zerocore.zero.stage3.init import Init
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
-__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+    "unwrap_model_for_generation",
+]
 
 
 def register_external_parameter(module: Any, parameter: Any) -> None:

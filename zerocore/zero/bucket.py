@@ -232,6 +232,16 @@ class Bucket:
         """Let go of an output that `reshard` has kept."""
         self._kept = None
 
+    def prefetch(self) -> None:
+        """Launch the all-gather of a `gather` to come."""
+        self.drop_kept()
+        self._request_all_gather(Pass.NONE)
+
+    def cancel_prefetch(self) -> None:
+        """Drop its result, if nothing has taken it."""
+        if self.state is ShardState.UNSHARDING:
+            self.reshard()
+
     def gather(self, all_ranks_call: bool = False) -> torch.Tensor:
         """The unsharded bucket, for reading only. The parameters stay as they are."""
         if self.views.unsharded is not None:

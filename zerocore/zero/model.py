@@ -72,6 +72,7 @@ class ShardedModel:
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
+        self.passes_state_on = False  # To a successor with another optimizer of the same class.
         self._attachments = ExitStack()
 
         control = world_control("initialize")
@@ -95,9 +96,12 @@ class ShardedModel:
         return any(bucket.views.summoned for bucket in self.buckets)
 
     def shares_optimizer(self, other: "ShardedModel") -> bool:
-        """Whether both were given the same optimizer object."""
+        """Whether this one's optimizer goes on from the other's state."""
         ours, theirs = self.optimizer_factory, other.optimizer_factory
-        return ours is not None and theirs is not None and ours.source is theirs.source
+        if ours is None or theirs is None:
+            return False
+        is_alike = type(ours.source) is type(theirs.source)
+        return ours.source is theirs.source or (other.passes_state_on and is_alike)
 
     def keeps_gradient(self, parameter: torch.Tensor) -> bool:
         """Whether a sharded parameter that is not trained has a use for its gradient."""

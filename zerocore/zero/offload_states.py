@@ -72,6 +72,8 @@ def _move(
         model.reducer.drain()
         model.reducer.visible.shards_change()
         model.adopt_edits()
+        if model.optimizer is not None:
+            model.optimizer.adopt_state_edits()
         for bucket in model.buckets:
             move_store(bucket.store)
             if _Kind.lp_params in kinds:
@@ -79,4 +81,5 @@ def _move(
         if model.optimizer is not None and _Kind.optim_states in kinds:
             is_on_device = model.optimizer_tier is Tier.DEVICE
             model.optimizer.move_state(move_tensor if is_on_device else lambda tensor: tensor)
+            model.optimizer.show_state()
     model.register_shards(call)

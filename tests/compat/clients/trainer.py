@@ -75,6 +75,18 @@ def evaluate(folder, config):
 
 
 @script()
+def train_twice(folder, config, evaluates_first):
+    trainer = trainer_for(folder, config)
+    if evaluates_first:
+        trainer.evaluate()
+    trainer.train()
+    trainer.train()
+    common.check_wrapper(trainer.model_wrapped, config)
+    result = common.logged(trainer, "loss", "grad_norm", "learning_rate")
+    return result, trainer.evaluate()["eval_loss"], common.weights_of(trainer.model)
+
+
+@script()
 def resize_embeddings(folder, config):
     args = arguments(config)
     model = load(folder)

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from zerocore.errors import UsageError
 from zerocore.zero.adoption import return_freed_memory
@@ -16,8 +18,6 @@ from zerocore.zero.stage3.init import shard_alone, shard_pending
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import PARAM
 from zerocore.zero.views import checked_value
-
-_open: list["GatheredParameters"] = []
 
 
 class GatheredParameters:
@@ -57,12 +57,12 @@ class GatheredParameters:
         with torch.inference_mode(False):
             for bucket, indices in self._indices.items():
                 if bucket.plan.sharding.reshards:
-                    bucket.views.summon(indices, bucket.gather)
+                    bucket.views.summon(indices, partial(scheduler.read_ahead.gather, bucket))
         if any(bucket.model for bucket in ordered):
             # Autograd would save the parameters themselves, which are empty again by backward.
             self._undo.enter_context(scheduler.saving_tensors())
-            _open.append(self)
-            self._undo.callback(_open.remove, self)
+            scheduler.gathered.append(self)
+            self._undo.callback(scheduler.gathered.remove, self)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._undo.close()
@@ -84,12 +84,19 @@ class GatheredParameters:
 
 
 @contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    """A block in which all weights of a model, or of an engine, are unsharded."""
+    with GatheredParameters(model.parameters()):
+        yield model
+
+
+@contextmanager
 def outside_gathered_parameters(model: object) -> Iterator[None]:
     """Leave the blocks that have some of a `ShardedModel`'s parameters, and then enter them again.
 
     Their copies would otherwise miss a change to the shards, and undo it on exit.
     """
-    blocks = [block for block in _open if any(each.model is model for each in block._indices)]
+    blocks = [b for b in scheduler.gathered if any(each.model is model for each in b._indices)]
     for block in reversed(blocks):
         block.__exit__(None, None, None)
     try:

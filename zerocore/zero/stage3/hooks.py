@@ -146,7 +146,8 @@ def _full_shape_accumulator(info: ParamInfo) -> Any:
 @between_graphs
 def _enter(module: nn.Module, args: Any) -> None:
     if needs := _needs.get(id(module)):
-        if needs.order is not None:
+        # Generating from gathered weights must take no round for each token.
+        if needs.order is not None and (torch.is_grad_enabled() or not scheduler.gathered):
             scheduler.expect(needs.order)
         for call in needs.inner_calls:
             call.install()

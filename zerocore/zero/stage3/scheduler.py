@@ -34,6 +34,7 @@ from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.contexts import Contexts
 from zerocore.zero.stage3.policy import UnshardPolicy
+from zerocore.zero.stage3.reading import ReadAhead
 from zerocore.zero.stage3.sharded_param import drop_stand_in, is_sharded, set_stand_in
 from zerocore.zero.stage3.transforms import SavedWrapper, Transforms, hooks_enabled
 
@@ -55,6 +56,8 @@ class Scheduler:
     def __init__(self) -> None:
         self.policy = UnshardPolicy()
         self.contexts = Contexts(self)
+        self.read_ahead = ReadAhead()
+        self.gathered: list[Any] = []  # The `GatheredParameters` blocks that are open.
         self.transforms = Transforms(_are_hooks_only_ours)
         self._calls: list[tuple[nn.Module, AbstractContextManager[None] | None]] = []
         self._by_storage: dict[int, Bucket] = {}  # It may be out of date.
@@ -90,6 +93,7 @@ class Scheduler:
         """Begin a module call, which needs `buckets`."""
         if not self._calls:
             self.policy.is_inference = not torch.is_grad_enabled()
+            self.read_ahead.clear()
         if hooks := self.saving_tensors() if _needs_saver() else None:
             hooks.__enter__()
         self._calls.append((module, hooks))
@@ -169,6 +173,7 @@ class Scheduler:
         while self._calls:
             self._pop_call()
         self.finish_backward()
+        self.read_ahead.clear()
 
     def note_of(self, tensor: torch.Tensor) -> _SavedWeight | None:
         """Where `tensor` lies in an unsharded bucket, if it does."""

@@ -5,7 +5,6 @@ addresses at once, so a value that is asked for its memory becomes a plain tenso
 """
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +18,9 @@ from zerocore.torch_internals import (
     tree_leaves,
     tree_map_only,
 )
-from zerocore.zero.bucket import Bucket
 from zerocore.zero.interception import member_name
 from zerocore.zero.params import lookup
+from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.stage3.sharded_param import full_shape, is_sharded
 
 _METADATA = {
@@ -35,41 +34,30 @@ _MEMORY = {"contiguous", "data_ptr", "is_contiguous", "storage", "untyped_storag
 
 
 class _Source:
-    """Reads one model's weights. It lives as long as the values that need it."""
+    """What the values of one `state_dict` share, so that tied weights stay tied."""
 
     def __init__(self) -> None:
-        self._held: tuple[Bucket, list[int], torch.Tensor] | None = None
-        # So that tied weights share their memory.
         self.on_host = weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]()
         self.storages = weakref.WeakValueDictionary[int, _GatheredOnWrite]()
 
-    def read(self, parameter: nn.Parameter) -> torch.Tensor:
-        """A copy on the host. The last bucket is kept there, for the parameters that follow."""
-        if not is_sharded(parameter) or (fragment := lookup(parameter)) is None:
-            return parameter.detach().to("cpu", copy=True)
-        bucket, (held, state, flat) = fragment.bucket, self._held or (None, None, None)
-        if flat is None or held is not bucket or state != _state_of(bucket):
-            self._held = flat = None
-            with bucket.passes.reading():
-                flat = bucket.gather().to("cpu", copy=True)
-            self._held = bucket, _state_of(bucket), flat
-        return bucket.plan.view(flat, fragment.index).clone()
 
-
-def _state_of(bucket: Bucket) -> list[int]:
-    """Changes with the weights. A peer's edit is collective, unless it is to a `ds_tensor`."""
-    with as_plain_tensors():
-        versions = [info.parameter._version for info in bucket.plan.infos]
-    return [*versions, bucket.edits.total(), bucket.order.kept.epoch]
+def _read(parameter: nn.Parameter) -> torch.Tensor:
+    """A copy on the host."""
+    if not is_sharded(parameter) or (fragment := lookup(parameter)) is None:
+        return parameter.detach().to("cpu", copy=True)
+    bucket = fragment.bucket
+    with bucket.passes.reading():
+        output = scheduler.read_ahead.gather(bucket, [fragment.index])
+        return bucket.plan.view(output, fragment.index).to("cpu", copy=True)
 
 
 class _GatheredOnWrite(torch.UntypedStorage):
     """`torch.save` holds all storages until the end, but fetches each only to write it."""
 
-    read: Callable[[], torch.Tensor]
+    parameter: nn.Parameter
 
     def cpu(self) -> torch.UntypedStorage:
-        return self.read().untyped_storage()
+        return _read(self.parameter).untyped_storage()
 
     def _write_file(self, *args: Any) -> None:  # As `pickle` has it done.
         self.cpu()._write_file(*args)
@@ -96,7 +84,9 @@ class StateValue(torch.Tensor):
             return func(*args, **kwargs)
         if name in ("equal", "allclose") or name in (_COPIES if is_first else {"copy_"}):
             device = "cpu" if name == "cpu" else value.device
-            args, kwargs = tree_map_only(cls, lambda each: each._read().to(device), (args, kwargs))
+            args, kwargs = tree_map_only(
+                cls, lambda each: _read(each.parameter).to(device), (args, kwargs)
+            )
             return func(*args, **kwargs)
         raise UsageError(
             f"{value!r} cannot be used in `{name}`. Compute with its `clone()`, or edit the "
@@ -113,17 +103,14 @@ class StateValue(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if (storage := self.source.storages.get(id(self.parameter))) is None:
             storage = _GatheredOnWrite(self.nbytes, device="meta")
-            storage.read, self.source.storages[id(self.parameter)] = self._read, storage
+            storage.parameter, self.source.storages[id(self.parameter)] = self.parameter, storage
         return pickled_tensor(storage, self.dtype, self.shape)
-
-    def _read(self) -> torch.Tensor:
-        return self.source.read(self.parameter)
 
     def _fill(self) -> None:
         with as_plain_tensors():
             key = id(self.parameter), self.parameter._version
         on_host, filled = self.source.on_host, self.source.on_host.get(key)
-        filled = self._read() if filled is None else filled
+        filled = _read(self.parameter) if filled is None else filled
         vars(self).clear()
         self.__class__ = torch.Tensor  # type: ignore[assignment]
         set_data(self, filled)

@@ -90,11 +90,11 @@ class ShardedViews:
                 if info.parameter.dtype != info.dtype:
                     raise changed_error(info, info.parameter.dtype, info.shape)
 
-    def summon(self, indices: Sequence[int], gather: Callable[[], torch.Tensor]) -> None:
+    def summon(self, indices: Sequence[int], gather: Callable[[list[int]], torch.Tensor]) -> None:
         """Give parameters a copy of their value, until as many calls to `dismiss`."""
         if missing := [index for index in indices if index not in self.summoned]:
             with self._passes.reading():
-                unsharded = gather()
+                unsharded = gather(missing)
                 for index in missing:
                     parameter = self._plan.infos[index].parameter
                     value = self._plan.view(unsharded, index).to(parameter.dtype, copy=True)

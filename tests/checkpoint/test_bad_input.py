@@ -1,8 +1,18 @@
 """Damaged checkpoints and wrong calls get an error that names the cause, and change nothing."""
 
+import argparse
+import datetime
 import json
 import os
 import random
+import time
+from collections import Counter, OrderedDict, defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
 import torch
@@ -12,6 +22,7 @@ import xxhash
 from tests.checkpoint.runs import assert_same, files_in, save_trained, started, state_of, train
 from tests.parity import config_for
 from tests.ranks import logged
+from zerocore.cli.main import main
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
 
 
@@ -99,6 +110,32 @@ def test_without_latest_nothing_is_loaded(ranks, tmp_path):
     assert f"{tmp_path}/latest does not exist" in ranks(2).run(run)[0][0]
 
 
+def plain_values():
+    return [
+        *(Path("data/é"), PureWindowsPath("c:/data"), b"", b"\xff", 1j, 2**80, range(1, 9, 2)),
+        *(slice(1, None), {1}, frozenset({1}), Decimal("0.10"), Fraction(1, 3), UUID(int=7)),
+        *(datetime.date(2024, 2, 29), datetime.time(1, 2), datetime.timedelta(hours=1)),
+        datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc),
+        datetime.datetime(2024, 1, 1, tzinfo=ZoneInfo("Europe/Paris")),
+        *(deque([1.5, Path("a")], maxlen=3), Counter("aab"), OrderedDict(a=1), time.gmtime(0)),
+        *(defaultdict(list, a=[1]), defaultdict(int, a=1), defaultdict(None)),
+        *(SimpleNamespace(out=Path("out")), argparse.Namespace(lr=0.1)),
+    ]
+
+
+def test_plain_values_need_no_trust(ranks, tmp_path):
+    def run():
+        loop = []
+        loop.append(loop)
+        with started(config_for(2)) as engine:
+            engine.save_checkpoint(tmp_path, client_state={"values": plain_values(), "loop": loop})
+            loaded = engine.load_checkpoint(tmp_path)[1]
+        assert repr(loaded["values"]) == repr(plain_values())
+        assert loaded["loop"][0] is loaded["loop"]
+
+    ranks(1).run(run)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -159,13 +196,49 @@ def test_a_dtype_that_cannot_be_stored(ranks, tmp_path):
     ranks(1).run(run)
 
 
-def test_ranks_that_do_not_share_the_folder(ranks, tmp_path):
+def test_ranks_that_name_one_folder_but_do_not_share_it(ranks, tmp_path):
     def run():
-        with pytest.raises(CheckpointError, match="use_node_local_storage"):
-            save_trained(tmp_path / str(dist.get_rank()), steps=0)
+        own = tmp_path / str(dist.get_rank())
+        own.mkdir()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(own)
+            patch.setattr(Path, "resolve", lambda path: path)  # As if it were a mount point.
+            with pytest.raises(CheckpointError, match="use_node_local_storage"):
+                save_trained("/proc/self/cwd", steps=0)
 
     ranks(2).run(run)
     assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_what_is_not_a_folder(ranks, tmp_path, monkeypatch, capsys):
+    def run():
+        with started(config_for(2)) as engine, pytest.MonkeyPatch.context() as patch:
+            patch.chdir(tmp_path / "here")
+            for call in (engine.save_checkpoint, engine.save_16bit_model, engine.load_checkpoint):
+                for url in ("s3://bucket/run", Path("gs://bucket/run")):
+                    with pytest.raises(CheckpointError, match=r"is a URL.*Mount the bucket"):
+                        call(url)
+                with pytest.raises(CheckpointError, match="None is not a folder's path"):
+                    call(None)
+            for call in (engine.save_checkpoint, engine.save_16bit_model):
+                with pytest.raises(CheckpointError, match="'' names no folder"):
+                    call("")
+            engine.save_checkpoint("../run:1")
+            with pytest.raises(CheckpointError, match=r"manifest\.json is a file"):
+                engine.load_checkpoint(engine.load_checkpoint("../run:1")[0])
+
+    (tmp_path / "here").mkdir()
+    ranks(2).run(run)
+    monkeypatch.chdir(tmp_path / "here")
+    for command in ("export", "convert"):
+        for folders, message in [
+            (["../run:1", "s3://bucket/model"], "is a URL"),
+            (["s3://bucket/run", "out"], "is a URL"),
+            (["../run:1", ""], "names no folder"),
+        ]:
+            assert main([command, *folders]) == 2
+            assert message in capsys.readouterr().err
+    assert not os.listdir()
 
 
 @pytest.mark.parametrize("call", ["save_checkpoint", "load_checkpoint", "save_16bit_model"])

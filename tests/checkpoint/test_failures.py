@@ -6,6 +6,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -14,10 +16,10 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.checkpoint import file_faults
+from tests.checkpoint.mounts import DISK, NO_OVERWRITE, OBJECT_STORE, mounted
 from tests.checkpoint.runs import assert_same, files_in, started, state_of, train
 from tests.parity import config_for
 from tests.ranks import RankFailure, logged
-from zerocore.checkpoint import folder
 from zerocore.errors import CheckpointError, RankLostError
 
 
@@ -26,13 +28,13 @@ def small_engine(**config):
 
 
 def two_versions(engine, root):
-    """Save one state under the tag "old", move on to another, and return both by their step."""
+    """Save one state under the tag "v1", move on to another, and return both by their step."""
     states = {}
     for step in (1, 2):
         train(engine, 1)
         states[step] = state_of(engine)
         if step == 1:
-            engine.save_checkpoint(root, "old")
+            engine.save_checkpoint(root, "v1")
     return states
 
 
@@ -44,6 +46,7 @@ def loaded_step(engine, root, states):
 
 def assert_tidy(root):
     """Only published generations are left, with nothing but data in them."""
+    assert not list(root.rglob(".*"))
     for tag in {path.parent for path in root.glob("*/*")}:
         (generation,) = tag.glob("generation-*")
         assert (tag / "manifest.json").exists()
@@ -57,8 +60,11 @@ def on_rank_0(function, *arguments, **keywords):
     dist.barrier()
 
 
-@pytest.mark.parametrize(("tag", "victim"), [("old", 0), ("new", 0), ("old", 1)])
-def test_a_failure_at_each_file_operation(ranks, tmp_path, tag, victim):
+@pytest.mark.parametrize(
+    ("tag", "victim", "mount"),
+    [("v1", 0, DISK), ("v2", 0, DISK), ("v1", 1, DISK), ("v1", 0, NO_OVERWRITE)],
+)
+def test_a_failure_at_each_file_operation(ranks, tmp_path, tag, victim, mount):
     def run():
         raised = []
         with small_engine() as engine, logged():
@@ -72,7 +78,10 @@ def test_a_failure_at_each_file_operation(ranks, tmp_path, tag, victim):
 
                 on_rank_0(shutil.copytree, tmp_path / "start", root)
                 try:
-                    with file_faults.at(number if dist.get_rank() == victim else -1, fail):
+                    with (
+                        mounted(root, mount),
+                        file_faults.at(number if dist.get_rank() == victim else -1, fail),
+                    ):
                         engine.save_checkpoint(root, tag, keep_last=1)
                 except CheckpointError as error:
                     assert f"rank {victim}: OSError: [Errno 28]" in str(error)
@@ -92,8 +101,17 @@ def test_a_failure_at_each_file_operation(ranks, tmp_path, tag, victim):
     assert len(first) >= (8 if victim else 25)
 
 
-@pytest.mark.parametrize(("tag", "node_local"), [("old", False), ("new", False), ("old", True)])
-def test_a_kill_at_each_file_operation(ranks, tmp_path, tag, node_local):
+@pytest.mark.parametrize(
+    ("tag", "node_local", "mount"),
+    [
+        ("v1", False, DISK),
+        ("v2", False, DISK),
+        ("v1", True, DISK),
+        ("v1", False, OBJECT_STORE),
+        ("v2", False, NO_OVERWRITE),
+    ],
+)
+def test_a_kill_at_each_file_operation(ranks, tmp_path, tag, node_local, mount):
     """A kill leaves the folder as it is at that moment, so each moment's folder is copied."""
     live = tmp_path / "live"
 
@@ -111,12 +129,16 @@ def test_a_kill_at_each_file_operation(ranks, tmp_path, tag, node_local):
             states = two_versions(engine, live / node)
             # Rank 1 watches where it is a keeper, to catch the moments when it is behind.
             is_watching = dist.get_rank() == node_local
-            with file_faults.before_each_file_operation(photograph if is_watching else id):
+            with (
+                mounted(live, mount),
+                file_faults.before_each_file_operation(photograph if is_watching else id),
+            ):
                 engine.save_checkpoint(live / node, tag, keep_last=1)
             dist.barrier()
             for moment in sorted(tmp_path.glob("at-*"), key=lambda p: int(p.name.split("-")[2])):
                 steps.append(loaded_step(engine, moment / node, states))
-                engine.save_checkpoint(moment / node, "old")
+                with mounted(moment, mount):
+                    engine.save_checkpoint(moment / node, "v1")
                 assert_tidy(moment / node)
         return steps
 
@@ -132,7 +154,7 @@ def test_a_real_kill(ranks, fresh_ranks, tmp_path, victim, moment):
             if dist.get_rank() == victim:
                 setattr(os, moment, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
             with pytest.raises(RankLostError, match=f"rank {victim}"):
-                engine.save_checkpoint(tmp_path, "old")
+                engine.save_checkpoint(tmp_path, "v1")
 
     def resume():
         with small_engine() as engine:
@@ -142,7 +164,7 @@ def test_a_real_kill(ranks, fresh_ranks, tmp_path, victim, moment):
 
     outcomes = fresh_ranks(2).outcomes(save_and_die)
     assert isinstance(outcomes[victim], RankFailure) and outcomes[1 - victim] is None
-    assert len(list(tmp_path.glob("old/generation-*"))) == 2
+    assert len(list(tmp_path.glob("v1/generation-*"))) == 2
     assert ranks(2).run(resume)[0] == (2 if moment == "rmdir" else 1)
     assert_tidy(tmp_path)
 
@@ -157,7 +179,7 @@ def test_a_disk_that_really_takes_no_more(ranks, tmp_path):
             )
             try:
                 with pytest.raises(CheckpointError, match=r"too large: .*rank00001-000"):
-                    engine.save_checkpoint(tmp_path, "old")
+                    engine.save_checkpoint(tmp_path, "v1")
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             assert loaded_step(engine, tmp_path, states) == 1
@@ -185,33 +207,6 @@ def test_all_is_synced_before_it_is_published(ranks, tmp_path):
         return published
 
     assert ranks(1).run(run) == [["manifest.json", "zero_to_fp32.py", "latest"]]
-
-
-def test_keep_last_prunes_by_the_order_of_saving(ranks, tmp_path):
-    (tmp_path / "notes").mkdir()
-
-    def run():
-        with small_engine() as engine:
-            for tag in ("9", "10", "b", "9", "a"):
-                engine.save_checkpoint(tmp_path, tag, keep_last=3)
-            kept = sorted(path.name for path in tmp_path.iterdir() if path.is_dir())
-            dist.barrier()
-            (tmp_path / "b" / "mine.txt").touch()
-            engine.save_checkpoint(tmp_path, "c", save_latest=False, keep_last=1)
-            return kept
-
-    assert ranks(2).run(run)[0] == ["9", "a", "b", "notes"]
-    assert sorted(path.parent.name for path in tmp_path.glob("*/manifest.json")) == ["a", "c"]
-    assert files_in(tmp_path / "b") == ["mine.txt"]
-
-
-def test_a_save_does_not_sweep_another_that_is_running(tmp_path):
-    generation = tmp_path / "other" / "generation-00000001-0123abcd"
-    with folder.writing(generation):
-        folder.sweep(tmp_path, keep=())
-        assert generation.exists()
-    folder.sweep(tmp_path, keep=())
-    assert not generation.parent.exists()
 
 
 @contextlib.contextmanager
@@ -261,7 +256,7 @@ def test_a_background_failure_is_raised_once_on_all_ranks(ranks, tmp_path, surfa
         with small_engine() as engine:
             states = two_versions(engine, tmp_path)
             with stalled_disk(file_faults.full_disk if dist.get_rank() else lambda: None) as go:
-                handle = engine.save_checkpoint(tmp_path, "old", async_save=True)
+                handle = engine.save_checkpoint(tmp_path, "v1", async_save=True)
                 go()
                 while not handle.done():
                     os.sched_yield()
@@ -298,3 +293,51 @@ def test_exit_waits_for_a_background_save(ranks, fresh_ranks, tmp_path):
         process.join()
     assert (tmp_path / "latest").read_text() == "last"
     assert_tidy(tmp_path)
+
+
+SAVE_AND_END = """
+import atexit, multiprocessing, os, sys, threading, torch, zerocore
+from zerocore.errors import CheckpointError
+
+def full_disk(descriptor):
+    if ending == "at once":
+        threading.main_thread().join()
+    raise OSError(28, "No space left on device")
+
+def main():
+    config = {"train_batch_size": 1, "optimizer": {"type": "Adam"}}
+    engine, *_ = zerocore.initialize(model=torch.nn.Linear(2, 2), config=config)
+    os.fsync = full_disk
+    handle = engine.save_checkpoint("saved", async_save=True)
+    while ending != "at once" and not handle.done():
+        os.sched_yield()
+    if ending == "after catching it":
+        try:
+            handle.wait()
+        except CheckpointError:
+            pass
+
+ending, is_forked = sys.argv[1], sys.argv[2] == "True"
+log = open("log", "w")
+atexit.register(log.write, "the hooks ran")
+if is_forked:
+    rank = multiprocessing.get_context("fork").Process(target=main)
+    rank.start()
+    rank.join()
+    sys.exit(rank.exitcode)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_forked", "status"),
+    [("at once", False, 1), ("later", True, 1), ("after catching it", False, 0)],
+)
+def test_a_background_failure_that_nobody_saw_fails_the_script(tmp_path, ending, is_forked, status):
+    command = [sys.executable, "-c", SAVE_AND_END, ending, str(is_forked)]
+    environment = os.environ | {"ZEROCORE_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "A background save failed: OSError: [Errno 28]" in ended.stderr
+    assert "Traceback" not in ended.stderr
+    assert ended.returncode == status
+    assert (tmp_path / "log").read_text() == "the hooks ran"

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import torch
 
-from zerocore.checkpoint.manifest import Kind, Record, checksum
+from zerocore.checkpoint.files import checksum
+from zerocore.checkpoint.manifest import Kind, Record
 from zerocore.checkpoint.progress import (
     collect_objects,
     module_state,

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zerocore.checkpoint import folder
 from zerocore.checkpoint.background import SaveHandle
 from zerocore.checkpoint.capture import capture
@@ -14,12 +12,14 @@ from zerocore.checkpoint.commit import Destination, commit
 from zerocore.checkpoint.consolidate import consolidated_state_dict
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.matching import Matching
+from zerocore.checkpoint.model_folder import write_state_dict
 from zerocore.checkpoint.progress import place_in_job
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.comm.control import Control
+from zerocore.comm.world import Ranks
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
-from zerocore.log import is_first_rank, logger
+from zerocore.log import is_first_rank, logger, warn_once
 from zerocore.train_state import TrainState
 from zerocore.zero.rank_edits import check_same_edits
 
@@ -53,15 +53,14 @@ class Checkpointer:
         )
         root = Path(save_dir).absolute()
         is_node_local = self._run.config.checkpoint.use_node_local_storage
-        disks = control.run_and_gather(
-            lambda: (socket.gethostname(), str(root)) if is_node_local else None
-        )
+        neighbours, folder_ranks = _share_folders(control, root, is_node_local)
         destination = Destination(
             root,
             tag,
             save_latest,
             keep_last,
-            neighbours=tuple(rank for rank, disk in disks.items() if disk == disks[control.rank]),
+            neighbours,
+            folder_ranks,
             data_parallel_size=len(self._run.mesh.shard),
             model_parallel_size=len(self._run.mesh.model),
         )
@@ -93,27 +92,12 @@ class Checkpointer:
             load_optimizer_states=options.optimizer,
             load_module_only=not options.progress,
         )
-        reader = self._open(control, Path(load_dir), tag, trust_pickles)
+        root = control.run(lambda: folder.to_read(load_dir))
+        reader = self._open(control, root, tag, trust_pickles)
         if reader is None:
             return None, None
-
-        if options.optimizer:  # A parameter that will be unfrozen again must not lose its state.
-            frozen = control.run(lambda: Matching(reader, self._model).frozen_with_state())
-            if any(self._model.order.all_gather_object(control.call, bool(frozen)).values()):
-                self._model.rebuild("frozen parameters have state", False, has_state=frozen)
-        self._quiesce(control)
-        restoration = control.run(lambda: Restoration(self._run, reader, options))
-        if (custom_load_fn := options.custom_load_fn) is not None:
-            state = control.run(restoration.module_state_dict)
-            control.run(lambda: custom_load_fn(src=state, dst=self._model.module))
-            self._quiesce(control)
-        try:
-            control.run(restoration.apply)
-        except CheckpointError as error:
-            raise CheckpointError(f"{error}\nThe engine is partly loaded. Load again.") from error
-        self._model.note_update(each for b in self._model.buckets for each in b.fragments)
-        self._model.all_gather_params(control.call)
-        return str(reader.path), restoration.client_state
+        with reader.keeping_files_open():
+            return str(reader.path), self._restore(control, reader, options)
 
     def save_16bit_model(self, save_dir: Folder, save_filename: str, exclude_frozen: bool) -> bool:
         zero = self._run.config.zero_optimization
@@ -125,18 +109,11 @@ class Checkpointer:
                 )
             return False
         control = self._control("save_16bit_model")
+        path = control.run(lambda: folder.to_write(save_dir) / save_filename)
         state = consolidated_state_dict(self._model, control.call, exclude_frozen)
         part, _ = place_in_job(self._run.mesh)
-
-        def write() -> None:
-            if state is not None:
-                path = Path(save_dir, save_filename)
-                path = path.with_name(f"mp_rank_{part:02}_{path.name}") if part else path
-                folder.make_folder(path.parent)
-                with folder.replaced_file(path) as file:
-                    torch.save(state, file)
-
-        control.run(write)
+        path = path.with_name(f"mp_rank_{part:02}_{path.name}") if part else path
+        control.run(lambda: None if state is None else write_state_dict(state, path))
         return True
 
     def full_state_dict(self, call: str, exclude_frozen: bool) -> dict[str, Any] | None:
@@ -201,6 +178,26 @@ class Checkpointer:
             return None
         return control.run(lambda: Reader(root / choice[0], choice[1], self._model.device, trust))
 
+    def _restore(self, control: Control, reader: Reader, options: LoadOptions) -> dict[str, Any]:
+        """Load what `reader` has, and return the client state."""
+        if options.optimizer:  # A parameter that will be unfrozen again must not lose its state.
+            frozen = control.run(lambda: Matching(reader, self._model).frozen_with_state())
+            if any(self._model.order.all_gather_object(control.call, bool(frozen)).values()):
+                self._model.rebuild("frozen parameters have state", False, has_state=frozen)
+        self._quiesce(control)
+        restoration = control.run(lambda: Restoration(self._run, reader, options))
+        if (custom_load_fn := options.custom_load_fn) is not None:
+            state = control.run(restoration.module_state_dict)
+            control.run(lambda: custom_load_fn(src=state, dst=self._model.module))
+            self._quiesce(control)
+        try:
+            control.run(restoration.apply)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}\nThe engine is partly loaded. Load again.") from error
+        self._model.note_update(each for b in self._model.buckets for each in b.fragments)
+        self._model.all_gather_params(control.call)
+        return restoration.client_state
+
     def _end_save(self, awaited: dict[int, bool]) -> None:
         """Wait for the background save. Its failure is raised, unless all ranks have seen it."""
         save, self._running_save = self._running_save, None
@@ -208,8 +205,19 @@ class Checkpointer:
             save.wait()
 
 
+def _share_folders(control: Control, root: Path, is_node_local: bool) -> tuple[Ranks, Ranks]:
+    """The ranks that write what they all hold only once, and those that write to `root`."""
+    places = control.run_and_gather(
+        lambda: (socket.gethostname(), str(root)) if is_node_local else str(root.resolve())
+    )
+    here = tuple(rank for rank, place in places.items() if place == places[control.rank])
+    if not is_node_local and len(here) < len(places) and is_first_rank():
+        warn_once("The ranks save to different folders. Copy all of them into one before a load.")
+    return here if is_node_local else tuple(places), here
+
+
 def _check_save_arguments(save_dir: Folder, tag: str, client_state: Any, keep_last: Any) -> None:
-    root = Path(save_dir)
+    root = folder.to_write(save_dir)
     if folder.tag_folder(root, tag) == root / folder.LATEST:
         raise CheckpointError(f"The tag {tag!r} is the name of a file in {root}. Use another.")
     if not isinstance(client_state, Mapping | None):

@@ -1,7 +1,6 @@
 """A checkpoint's weights as ordinary model files. It needs no ranks and no model code."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from torch import nn
 
-from zerocore.checkpoint import folder
+from zerocore.checkpoint import files, folder, model_folder
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.manifest import Record
 from zerocore.checkpoint.reader import Reader
@@ -55,38 +54,36 @@ def export(
 ) -> list[Path]:
     """Write the model as `from_pretrained` expects it, and return the files with its weights.
 
-    Floating-point tensors become `dtype`, or at least float32. An earlier export in `output_dir`
-    is replaced, once all of the new one has been written.
+    Floating-point tensors become `dtype`, or at least float32. An earlier model in `output_dir`
+    is replaced, once all of the new one has been written. All ranks may make this call at once.
     """
-    reader, output = _open(checkpoint_dir, tag), Path(output_dir)
+    reader, output = _open(checkpoint_dir, tag), folder.to_write(output_dir)
     tensors = _saved_tensors(reader, dtype, exclude_frozen_parameters)
     shards, total = _cut_into_shards(tensors, max_shard_size), sum(t.nbytes for t in tensors)
-    stem, suffix = ("model", "safetensors") if safe_serialization else ("pytorch_model", "bin")
-    names = [f"{stem}-{i + 1:05}-of-{len(shards):05}.{suffix}" for i in range(len(shards))]
-    names = names if len(shards) > 1 else [f"{stem}.{suffix}"]
+    whole = model_folder.SAFETENSORS if safe_serialization else model_folder.PICKLE
+    names = model_folder.shard_names(whole, len(shards))
     write = _write_safetensors if safe_serialization else _write_pickle
+    config = _model_config(reader, dtype or torch.float32)
+    if config is not None:
+        model_folder.check_has_no_adapter(output)
+    layout = [[(t.names, dtype_name(t.dtype)) for t in shard] for shard in shards]
+    identity = files.checksum(json.dumps([reader.manifest.generation, names, layout]).encode())
 
-    folder.make_folder(output)
-    drafts = {output / name: output / f".{name}.partial" for name in names}
-    weight_map = {}
-    try:
-        for (path, draft), shard in zip(drafts.items(), shards, strict=True):
-            with folder.durable_file(draft) as file:
+    def write_drafts(drafts: Path) -> None:
+        weight_map: dict[str, str] = {}
+        for name, shard in zip(names, shards, strict=True):
+            with files.durable_file(drafts / name) as file:
                 written = write(file, shard, lambda size: progress(size, total))
-            weight_map.update(dict.fromkeys(written, path.name))
-        for path in output.iterdir():  # An old model.safetensors would hide a new index.
-            if re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.{suffix}(\.index\.json)?", path.name):
-                path.unlink()
-        for path, draft in drafts.items():
-            folder.replace(draft, path)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        _write_json(output / f"{stem}.{suffix}.index.json", index)
-    _write_model_config(reader, output / "config.json", dtype or torch.float32)
-    return list(drafts)
+            weight_map.update(dict.fromkeys(written, name))
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": total, "id": identity}, "weight_map": weight_map}
+            files.write(drafts / model_folder.index_name(whole), _as_json(index))
+        if config is not None:
+            files.write(drafts / "config.json", _as_json(config))
+
+    with reader.keeping_files_open():
+        model_folder.replace_model(output, whole, write_drafts, identity)
+    return [output / name for name in names]
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -97,8 +94,10 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Any]:
     """The model's `state_dict` on the host. In `lazy_mode`, `.contiguous()` reads each value."""
     state: dict[str, Any] = {}
-    for tensor in _saved_tensors(_open(checkpoint_dir, tag), None, exclude_frozen_parameters):
-        state.update(dict.fromkeys(tensor.names, tensor if lazy_mode else tensor.contiguous()))
+    reader = _open(checkpoint_dir, tag)
+    with reader.keeping_files_open():
+        for tensor in _saved_tensors(reader, None, exclude_frozen_parameters):
+            state.update(dict.fromkeys(tensor.names, tensor if lazy_mode else tensor.contiguous()))
     return state
 
 
@@ -132,7 +131,7 @@ def load_state_dict_from_zero_checkpoint(
 
 
 def _open(checkpoint_dir: Folder, tag: str | None) -> Reader:
-    reader = Reader(folder.require_tag(Path(checkpoint_dir), tag))
+    reader = Reader(folder.require_tag(folder.to_read(checkpoint_dir), tag))
     if (parts := reader.manifest.model_parallel_size) > 1:
         raise CheckpointError(
             f"{reader.path.parent} was saved on {parts} model-parallel ranks, and only the model's "
@@ -217,19 +216,19 @@ def _write_pickle(
     for tensor in shard:
         state.update(dict.fromkeys(tensor.names, tensor.contiguous()))
         advance(tensor.nbytes)
-    torch.save(state, file)
+    files.write_pickle(state, file)
     return list(state)
 
 
-def _write_model_config(reader: Reader, path: Path, dtype: torch.dtype) -> None:
-    """Write a Hugging Face model's config. One that is there already only gets the dtype."""
+def _model_config(reader: Reader, dtype: torch.dtype) -> dict[str, Any] | None:
+    """A Hugging Face model's config, with the export's dtype."""
     for record in reader.manifest.records:
         if (record.kind, record.name) == ("object", "model_config"):
-            config = json.loads(path.read_bytes() if path.exists() else reader.read_object(record))
+            config = json.loads(reader.read_object(record))
             config["torch_dtype" if "torch_dtype" in config else "dtype"] = dtype_name(dtype)
-            _write_json(path, config)
+            return config
+    return None
 
 
-def _write_json(path: Path, content: Any) -> None:
-    with folder.replaced_file(path) as file:
-        file.write(json.dumps(content, indent=2).encode())
+def _as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=2).encode()

@@ -1,21 +1,18 @@
-"""A folder of checkpoints: finding a tag, replacing files durably, and cleaning up.
+"""A folder of checkpoints: finding its tags and their generations.
 
 Note [Generations]
 ------------------
 A folder cannot be renamed over another, so a save never changes data that a manifest names. It
 writes a new *generation* folder inside the tag's, and *publishes* it by replacing the tag's
-manifest. A generation that no manifest names, and that no running save has locked, is garbage.
+manifest. Note [Claims] says how the others are deleted.
 """
 
-import errno
-import fcntl
 import os
-import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
+from zerocore.checkpoint import files
 from zerocore.checkpoint.manifest import GENERATION, MANIFEST, read_manifest
 from zerocore.errors import CheckpointError
 
@@ -23,7 +20,25 @@ Folder = str | os.PathLike[str]
 
 LATEST = "latest"
 DRAFTS = "drafts"  # In a generation, until the sweep that ends its save.
-_LOCK = f"{DRAFTS}/lock"
+MAX_TAG_BYTES = 4096  # No path is longer.
+
+
+def to_read(given: Folder) -> Path:
+    """The folder that a caller has named to read from. It need not exist."""
+    if (path := _local(given)).is_file():
+        raise CheckpointError(
+            f"{path} is a file. Name the folder that save_checkpoint was given, or one of its tags."
+        )
+    return path
+
+
+def to_write(given: Folder) -> Path:
+    """The folder that a caller has named to write to."""
+    if isinstance(given, str) and not given.strip():
+        raise CheckpointError(
+            f"{given!r} names no folder to write to. Name one, or '.' for the working directory."
+        )
+    return _local(given)
 
 
 def tag_folder(root: Path, tag: str) -> Path:
@@ -40,13 +55,12 @@ def tag_folder(root: Path, tag: str) -> Path:
 def find_tag(root: Path, tag: str | None) -> Path | None:
     """The folder of `tag`, else of the tag in `latest`, else `root` if it is a tag's folder."""
     source = ""
-    if tag is None and (root / LATEST).is_file():
-        tag = (root / LATEST).read_text(errors="replace").strip()
+    if tag is None and (tag := _latest(root)) is not None:
         source = f", which {root / LATEST} names,"
     if tag is None:
-        return root if (root / MANIFEST).exists() or deepspeed_files(root) else None
+        return root if _is_checkpoint(root) else None
     folder = tag_folder(root, tag)
-    if not (folder / MANIFEST).exists() and not deepspeed_files(folder):
+    if not _is_checkpoint(folder):
         tags = sorted(path.parent.name for path in root.glob(f"*/{MANIFEST}"))
         raise CheckpointError(
             f"There is no checkpoint with the tag {tag!r}{source} in {root}: {folder / MANIFEST} "
@@ -70,73 +84,19 @@ def deepspeed_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*_model_states.pt"))
 
 
-@contextmanager
-def durable_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which is on the disk once the block ends."""
-    try:
-        with open(path, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = error.filename or str(path)  # A failed write does not name its file.
-        raise
-
-
-@contextmanager
-def replaced_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` only if the block completes."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with durable_file(draft) as file:
-            yield file
-        replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def replace(draft: Path, path: Path) -> None:
-    """Rename, durably."""
-    os.replace(draft, path)
-    sync_folder(path.parent)
-
-
-def make_folder(path: Path) -> None:
-    """Make a folder and its parents, durably."""
-    if not path.is_dir():
-        make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Put a folder's list of names on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems have no such call.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def writing(generation: Path) -> Iterator[None]:
-    """Make a generation's folder, and keep other saves from sweeping it during the block."""
-    make_folder(generation / DRAFTS)
-    with open(generation / _LOCK, "a+b") as file:
-        with suppress(OSError):  # Not every file system has locks.
-            fcntl.flock(file, fcntl.LOCK_SH)
-        yield
-        with suppress(OSError):  # Closing is not enough if a loader has forked meanwhile.
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-
 def generations(parent: Path) -> list[Path]:
     """The generations of all tags in `parent`, oldest first."""
-    found = [path for path in parent.glob("*/generation-*") if GENERATION.match(path.name)]
-    return sorted(found, key=serial_of)
+    return _in_order(parent.glob("*/generation-*"))
+
+
+def generations_of(tag: Path) -> list[Path]:
+    """The generations of one tag, oldest first."""
+    return _in_order(tag.glob("generation-*"))
+
+
+def label(generation: Path) -> str:
+    """`tag/generation`, since the copy of a tag has a generation of the same name."""
+    return f"{generation.parent.name}/{generation.name}"
 
 
 def serial_of(generation: Path) -> int:
@@ -147,9 +107,13 @@ def serial_of(generation: Path) -> int:
 def is_published(generation: Path) -> bool:
     """Whether a manifest names the generation, or may: nothing is deleted in doubt."""
     manifest = generation.parent / MANIFEST
-    if MANIFEST not in os.listdir(generation.parent):
+    try:
+        names = os.listdir(generation.parent)  # On NFS a listing is fresher than a look-up.
+    except FileNotFoundError:
         return False
-    if sum(bool(GENERATION.match(name)) for name in os.listdir(generation.parent)) == 1:
+    if generation.name not in names or not (MANIFEST in names or files.is_unfinished(manifest)):
+        return False
+    if sum(bool(GENERATION.match(name)) for name in names) == 1:
         return True  # The usual case, which is not worth reading every tag's manifest for.
     try:
         return read_manifest(manifest).generation == generation.name
@@ -157,41 +121,28 @@ def is_published(generation: Path) -> bool:
         return True
 
 
-def sweep(parent: Path, keep: Collection[str]) -> None:
-    """Delete the garbage of all tags in `parent`, except the generations named in `keep`."""
-    for generation in generations(parent):
-        if _is_locked(generation):
-            continue
-        if generation.name not in keep and not is_published(generation):
-            discard(generation)
-        elif (generation / DRAFTS).exists():
-            with suppress(FileNotFoundError):  # Another node was faster.
-                shutil.rmtree(generation / DRAFTS)
+def _in_order(found: Iterable[Path]) -> list[Path]:
+    return sorted((path for path in found if GENERATION.match(path.name)), key=serial_of)
 
 
-def prune(parent: Path, keep_last: int, latest: Path | None) -> None:
-    """Delete all but the last tags that were saved, sparing `latest`."""
-    published = [path for path in generations(parent) if not path.parent.is_symlink()]
-    published = [path for path in published if is_published(path)]
-    for generation in published[:-keep_last]:
-        if latest is None or generation.parent.resolve() != latest.resolve():
-            (generation.parent / MANIFEST).unlink(missing_ok=True)
-            sync_folder(generation.parent)
-            discard(generation)
+def _local(given: Folder) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise CheckpointError(f"{given!r} is not a folder's path. Pass a string or a Path.")
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(given)):  # `Path` drops the second slash.
+        raise CheckpointError(
+            f"{given} is a URL, and a folder is needed. Mount the bucket and name the mount's "
+            "folder, or use a local folder and copy it."
+        )
+    return Path(given)
 
 
-def discard(generation: Path) -> None:
-    """Delete a generation, and its tag's folder if that leaves it empty."""
-    with suppress(FileNotFoundError):  # Another node was faster.
-        shutil.rmtree(generation)
-    with suppress(OSError):
-        generation.parent.rmdir()
-
-
-def _is_locked(generation: Path) -> bool:
+def _latest(root: Path) -> str | None:
     try:
-        with open(generation / _LOCK, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        content = files.read(root / LATEST, MAX_TAG_BYTES)
+        return None if content is None else content.decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise CheckpointError(f"Cannot read {root / LATEST}. Save it as UTF-8 text.") from None
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return files.exists(folder / MANIFEST) or bool(deepspeed_files(folder))

@@ -13,7 +13,9 @@ import torch
 from zerocore.checkpoint import folder, objects
 from zerocore.checkpoint.capture import STATE_PREFIX, whole_slice
 from zerocore.checkpoint.commit import Destination, commit
+from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.manifest import Record
+from zerocore.checkpoint.plain_data import PLAIN_DATA
 from zerocore.checkpoint.progress import Progress
 from zerocore.checkpoint.tensors import dtype_name, is_dense
 from zerocore.checkpoint.writer import Slice
@@ -34,13 +36,13 @@ _MODEL_FILE = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_00_model_states\.pt")
 
 
 def convert(
-    source: Path,
-    output: Path,
+    source: Folder,
+    output: Folder,
     tag: str | None = None,
     progress: Callable[[int], None] = lambda written: None,
 ) -> Path:
     """Write `source`'s checkpoint under the same tag in `output`, and return the tag's folder."""
-    found = folder.require_tag(source, tag)
+    found, root = folder.require_tag(folder.to_read(source), tag), folder.to_write(output)
     if not folder.deepspeed_files(found):
         raise CheckpointError(f"{found} is a zerocore checkpoint already. Load it as it is.")
 
@@ -55,7 +57,7 @@ def convert(
                 "it with a current DeepSpeed and save it again."
             ) from error
 
-    destination = Destination(output.absolute(), found.resolve().name)
+    destination = Destination(root.absolute(), found.resolve().name)
     commit(Control("convert", error=CheckpointError), destination, slices())
     return destination.folder
 
@@ -233,7 +235,7 @@ class _Inert:
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        with objects.allowing(objects.PLAIN_DATA):
+        with objects.allowing(PLAIN_DATA):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             with objects.allowing([(type(name, (_Inert,), {}), name) for name in names]):
                 return torch.load(path, "cpu", weights_only=True, mmap=True)

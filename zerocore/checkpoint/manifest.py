@@ -4,17 +4,29 @@ docs/checkpoints.md specifies it. Whatever an older release cannot read needs a 
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-import xxhash
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
 
+from zerocore.checkpoint import files
+from zerocore.checkpoint.objects import ENCODINGS
+from zerocore.checkpoint.tensors import DTYPES
 from zerocore.errors import CheckpointError
 
 VERSION = 1
+MAX_DEPTH = 200  # The JSON parser's own limit. A manifest has 7 levels.
 MANIFEST = "manifest.json"
 GENERATION = re.compile(r"^generation-(\d+)-[0-9a-f]{8}$")
 
@@ -101,25 +113,47 @@ class Manifest(BaseModel):
     records: list[Record]
 
     @model_validator(mode="after")
-    def _check_references(self) -> "Manifest":
+    def _check_consistency(self) -> "Manifest":
+        """A checksum shows damage, but not the mistakes of a tool that has edited the file."""
+        if any(file.header_size > file.size for file in self.files.values()):
+            raise ValueError("a header is larger than its file")
         for record in self.records:
-            if "value" not in record.arrays:
-                raise ValueError(f"{record.name} has no value")
-            named = {chunk.file for array in record.arrays.values() for chunk in array.chunks}
-            if unknown := named - self.files.keys():
-                raise ValueError(f"{record.name} is in {min(unknown)}, which is not a listed file")
+            _check_shape(record)
+            for name, array in record.arrays.items():
+                self._check_chunks(array, f"{record.name} ({name})", may_have_gaps=name == "master")
         return self
+
+    def _check_chunks(self, array: Array, name: str, may_have_gaps: bool) -> None:
+        if array.dtype not in DTYPES and array.dtype not in ENCODINGS:
+            raise ValueError(f"{name} has the unknown dtype {array.dtype!r}")
+        itemsize = DTYPES[array.dtype].itemsize if array.dtype in DTYPES else 1
+        for start, stop, file, offset, _ in array.chunks:
+            if file not in self.files:
+                raise ValueError(f"{name} is in {file}, which is not a listed file")
+            end = offset + (stop - start) * itemsize
+            if not start <= stop <= array.numel or end > self.files[file].size:
+                raise ValueError(f"a chunk of {name} lies outside the array or outside {file}")
+        if not may_have_gaps and not all(chunk for chunk, _, _ in array.cover(0, array.numel)):
+            raise ValueError(f"the chunks of {name} leave elements out")
 
     def encode(self) -> bytes:
         """The file's bytes."""
         content = self.model_dump(mode="json", exclude_defaults=True)
-        return _canonical({"version": VERSION, "checksum": _checksum_of(content), **content})
+        data = _canonical({"version": VERSION, "checksum": _checksum_of(content), **content})
+        if len(data) > files.MAX_BYTES:
+            raise CheckpointError(
+                f"The manifest would have {len(data):,} bytes, and a load takes up to "
+                f"{files.MAX_BYTES:,}. Save fewer buffers that differ between ranks."
+            )
+        return data
 
 
 def read_manifest(path: Path) -> Manifest:
     """Read and check a manifest."""
     try:
-        content = dict(json.loads(path.read_bytes()))
+        if (data := files.read(path)) is None:
+            raise CheckpointError(f"{path} is missing.")
+        content = dict(from_json(data.decode("utf-8-sig")))
         version = content.pop("version")
         if version > VERSION:
             raise CheckpointError(
@@ -131,13 +165,10 @@ def read_manifest(path: Path) -> Manifest:
         return Manifest.model_validate(content)
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    except MemoryError:
+        raise CheckpointError(f"{path} does not fit in memory. Is it the right file?") from None
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, f"it lacks {error}" if type(error) is KeyError else error) from error
-
-
-def checksum(data: Any) -> str:
-    """The checksum of any buffer."""
-    return xxhash.xxh3_64_hexdigest(data)
+        raise damaged(path, _reason(error)) from error
 
 
 def damaged(path: Path, reason: object) -> CheckpointError:
@@ -145,8 +176,29 @@ def damaged(path: Path, reason: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {reason}. Restore it, or load another tag.")
 
 
+def _check_shape(record: Record) -> None:
+    if (value := record.arrays.get("value")) is None:
+        raise ValueError(f"{record.name} has no value")
+    if record.shape is None:
+        if value.dtype not in ENCODINGS:
+            raise ValueError(f"{record.name} has no shape")
+    elif record.dtype not in DTYPES or value.dtype not in DTYPES:
+        raise ValueError(f"{record.name} has a shape, but no tensor's dtype")
+    elif value.numel != math.prod(record.shape) * (1 + DTYPES[record.dtype].is_complex):
+        raise ValueError(f"{record.name} has {value.numel} elements, which its shape does not")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": Value error, ")
+    if "recursion limit" in str(error):
+        return f"it is nested over {MAX_DEPTH} levels deep, which is the limit"
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+
+
 def _checksum_of(content: dict[str, Any]) -> str:
-    return checksum(_canonical(content))
+    return files.checksum(_canonical(content))
 
 
 def _canonical(content: dict[str, Any]) -> bytes:

@@ -1,32 +1,17 @@
 """Python objects as bytes: JSON where that loses nothing, and otherwise torch's pickle."""
 
-import argparse
 import io
 import json
 import pickle
 from typing import Any
 
-import numpy as np
 import torch
 
+from zerocore.checkpoint.plain_data import PICKLE_MODULE, PLAIN_DATA
 from zerocore.errors import CheckpointError
 
 ENCODINGS = ("json", "torch")
-
-# What schedulers and scripts often hold, and `weights_only` does not know to be plain data.
-_NUMBER_CODES = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
-_NUMPY_BUILDERS: list[Any] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
-PLAIN_DATA: list[Any] = [
-    argparse.Namespace,
-    np.dtype,
-    np.ndarray,
-    *{type(np.dtype(code)) for code in _NUMBER_CODES},
-    *(
-        (builder, f"numpy.{core}.multiarray.{builder.__name__}")
-        for builder in _NUMPY_BUILDERS
-        for core in ("core", "_core")  # numpy 1 and 2.
-    ),
-]
+_MAX_JSON_DEPTH = 64  # A value that holds itself is deeper than any limit.
 
 
 def encode(value: Any, name: str) -> tuple[str, torch.Tensor]:
@@ -36,8 +21,8 @@ def encode(value: Any, name: str) -> tuple[str, torch.Tensor]:
         if encoding == "json":
             buffer.write(json.dumps(value).encode())
         else:
-            torch.save(value, buffer)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+            torch.save(value, buffer, PICKLE_MODULE)
+    except (pickle.PicklingError, AttributeError, RecursionError, TypeError) as error:
         raise CheckpointError(f"{name} cannot be saved: {error}. Leave that part out.") from error
     return encoding, torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
@@ -45,7 +30,10 @@ def encode(value: Any, name: str) -> tuple[str, torch.Tensor]:
 def decode(encoding: str, data: memoryview, name: str, device: torch.device, trust: bool) -> Any:
     """The object. Tensors that were on an accelerator go to `device`."""
     if encoding == "json":
-        return json.loads(bytes(data))
+        try:
+            return json.loads(bytes(data))
+        except (RecursionError, ValueError) as error:
+            raise CheckpointError(f"{name} is damaged: {error}. Load another tag.") from error
     with allowing(PLAIN_DATA):
         try:
             return torch.load(io.BytesIO(data), _Locations(device), weights_only=not trust)
@@ -74,10 +62,10 @@ def allowing(names: list[Any]) -> torch.serialization.safe_globals:
     return torch.serialization.safe_globals([name for name in names if name not in allowed])
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: Any, levels: int = _MAX_JSON_DEPTH) -> bool:
     """Whether JSON gives the value back with the same types."""
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_is_json, value))
+    if levels and type(value) is dict:
+        return all(type(key) is str and _is_json(item, levels - 1) for key, item in value.items())
+    if levels and type(value) is list:
+        return all(_is_json(item, levels - 1) for item in value)
     return value is None or type(value) in (bool, int, float, str)

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from zerocore.checkpoint import objects
+from zerocore.checkpoint import files, objects
+from zerocore.checkpoint.files import checksum
 from zerocore.checkpoint.folder import deepspeed_files
-from zerocore.checkpoint.manifest import MANIFEST, Chunk, Record, checksum, damaged, read_manifest
+from zerocore.checkpoint.manifest import MANIFEST, Chunk, Record, damaged, read_manifest
 from zerocore.checkpoint.tensors import DTYPES, as_bytes
 from zerocore.errors import CheckpointError
 
 _HOST = torch.device("cpu")
 _ALL = slice(None)
+_MOST_OPEN_FILES = 8
 
 
 class Reader:
@@ -28,7 +32,7 @@ class Reader:
         trust_pickles: bool = False,
     ) -> None:
         self.path = folder / MANIFEST
-        if not self.path.exists() and deepspeed_files(folder):
+        if not files.exists(self.path) and deepspeed_files(folder):
             raise CheckpointError(
                 f"{folder} was written by DeepSpeed. Convert it once, in place or to another "
                 f"folder: zerocore convert {folder} {folder.parent}"
@@ -47,6 +51,18 @@ class Reader:
         self._trust_pickles = trust_pickles
         self._present: dict[str, bool] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8, device=_HOST)
+        self._open_files: dict[str, BufferedReader] = {}
+        self._most_open_files = 0
+
+    @contextmanager
+    def keeping_files_open(self) -> Iterator[None]:
+        """For a block that reads many chunks. On a network, each opening is a request."""
+        self._most_open_files = _MOST_OPEN_FILES
+        try:
+            yield
+        finally:
+            self._most_open_files = 0
+            self._close_spare_files()
 
     def dtype(self, record: Record, array: str = "value") -> torch.dtype:
         """The dtype in which an array is stored."""
@@ -69,8 +85,8 @@ class Reader:
             elif holders := [c.file for c, _, _ in stored.cover(start, stop) if c is not None]:
                 raise CheckpointError(
                     f"{self._data / holders[0]} is missing. It has elements {start} to {stop} of "
-                    f"{record.name} ({array}). If each node saved to its own disk, copy the "
-                    "nodes' folders into one."
+                    f"{record.name} ({array}). If ranks saved to different disks or folders, "
+                    "copy all of those into one."
                 )
             elif array != "master":  # Which is there only where it differs from the value.
                 raise damaged(self.path, f"it lacks elements {start} to {stop} of {record.name}")
@@ -124,14 +140,26 @@ class Reader:
                 raise damaged(path, "the checksum of its header does not match")
 
     def _read_chunk(self, chunk: Chunk, record: Record, array: str) -> torch.Tensor:
-        path, dtype = self._data / chunk.file, self.dtype(record, array)
+        dtype = self.dtype(record, array)
         size = (chunk.stop - chunk.start) * dtype.itemsize
         if len(self._buffer) < size:
             self._buffer = torch.empty(size, dtype=torch.uint8, device=_HOST)
         values = self._buffer[:size].view(dtype)
         data = as_bytes(values)
-        with open(path, "rb") as file:
-            file.seek(chunk.offset)
-            if file.readinto(data) != len(data) or checksum(data) != chunk.checksum:
-                raise damaged(path, f"the checksum of {record.name} ({array}) does not match")
+        if self._read_at(chunk, data) != size or checksum(data) != chunk.checksum:
+            reason = f"the checksum of {record.name} ({array}) does not match"
+            raise damaged(self._data / chunk.file, reason)
         return values
+
+    def _read_at(self, chunk: Chunk, data: memoryview) -> int:
+        file = self._open_files.pop(chunk.file, None) or (self._data / chunk.file).open("rb")
+        self._open_files[chunk.file] = file  # The last in the dict is the last to be closed.
+        try:
+            file.seek(chunk.offset)
+            return file.readinto(data)
+        finally:
+            self._close_spare_files()
+
+    def _close_spare_files(self) -> None:
+        while len(self._open_files) > self._most_open_files:
+            self._open_files.pop(next(iter(self._open_files))).close()

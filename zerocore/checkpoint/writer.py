@@ -9,8 +9,8 @@ import torch
 from pydantic import TypeAdapter
 
 from zerocore.checkpoint import objects
-from zerocore.checkpoint.folder import durable_file
-from zerocore.checkpoint.manifest import Array, Chunk, DataFile, Record, checksum
+from zerocore.checkpoint.files import checksum, durable_file
+from zerocore.checkpoint.manifest import Array, Chunk, DataFile, Record
 from zerocore.checkpoint.tensors import CODES, as_bytes, dtype_name, safetensors_header
 from zerocore.errors import CheckpointError
 
@@ -81,7 +81,7 @@ class Contents:
         if record.key not in self.records:
             self.records[record.key] = record.model_copy(update={"arrays": {}})
         arrays = self.records[record.key].arrays
-        array = arrays.setdefault(name, Array(dtype=dtype, numel=numel))
+        array = arrays[name] = arrays.get(name) or Array(dtype=dtype, numel=numel, chunks=[])
         if (array.dtype, array.numel) != (dtype, numel):
             raise CheckpointError(f"Ranks disagree on the type or size of {record.name} ({name}).")
         return array

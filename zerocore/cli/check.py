@@ -1,6 +1,8 @@
 """`zerocore check CONFIG`: say what each key will do, without starting any rank."""
 
 import argparse
+import io
+import sys
 
 from rich.console import Console
 from rich.text import Text
@@ -32,9 +34,12 @@ def main(argv: list[str]) -> int:
     if options.ranks is not None and options.ranks < 1:
         parser.error("--ranks must be 1 or more")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a config's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     try:
         review = review_config(options.config)
+        _check_is_config(review, options.config)
     except ConfigError as error:
         Console(stderr=True, soft_wrap=True).print(Text(str(error), "red"))
         return 1
@@ -50,6 +55,17 @@ def main(argv: list[str]) -> int:
     counts = f"Errors: {len(review.errors)}. Warnings: {len(review.warnings)}."
     console.print(f"\n{batch}The config {verdict} be used. {counts}")
     return 1 if review.errors else 0
+
+
+def _check_is_config(review: Review, source: str) -> None:
+    """Unknown keys only draw warnings, so any other JSON file would pass."""
+    keys = {path[0] for path in review.findings}
+    is_warned_of = any(each.outcome is Outcome.UNKNOWN for each in review.findings.values())
+    if is_warned_of and keys.isdisjoint(Config.model_fields):
+        raise ConfigError(
+            f"{source[:300]} has none of a DeepSpeed config's keys. Pass the file that has "
+            "train_batch_size or zero_optimization at its top level."
+        )
 
 
 def _judge_classes(config: Config, review: Review) -> None:

@@ -1,7 +1,6 @@
 """`zerocore convert CHECKPOINT OUT`: turn a DeepSpeed checkpoint into a zerocore one."""
 
 import argparse
-from pathlib import Path
 
 from zerocore.cli.export import file_progress
 
@@ -12,10 +11,8 @@ def main(argv: list[str]) -> int:
         description="Turn a DeepSpeed ZeRO checkpoint, with its optimizer state, into one that "
         "load_checkpoint reads. It needs no DeepSpeed, and runs no code from the pickles.",
     )
-    parser.add_argument("checkpoint", type=Path, help="DeepSpeed's folder, or a tag's folder in it")
-    parser.add_argument(
-        "out", type=Path, help="the folder to give load_checkpoint; may be the same"
-    )
+    parser.add_argument("checkpoint", help="DeepSpeed's folder, or a tag's folder in it")
+    parser.add_argument("out", help="the folder to give load_checkpoint; may be the same")
     parser.add_argument("-t", "--tag", help="the tag to convert (default: the latest)")
     options = parser.parse_args(argv)
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,12 @@ ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | Config
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 64
+
+_ACCELERATE_KEY = re.compile(
+    r"""^["']?(compute_environment|deepspeed_config|distributed_type)["']?:|"compute_environment":""",
+    re.MULTILINE,
+)
+_YAML_SECTION = re.compile(r"^\w+:[ \t]*(#.*)?\r?\n[ \t]+\w+:", re.MULTILINE)
 
 
 class _Pairs(tuple[tuple[str, Any], ...]):
@@ -68,6 +75,7 @@ def _parse(data: bytes, origin: str) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{origin} is not Unicode text ({error}). Save it as UTF-8.") from None
+    _refuse_other_formats(text, origin)
     try:
         parsed = _parse_text(text)
     except hjson.HjsonDecodeError as error:
@@ -83,6 +91,17 @@ def _parse(data: bytes, origin: str) -> dict[str, Any]:
     if not isinstance(parsed, _Pairs):
         raise ConfigError(f'{origin} holds no object. A config looks like {{"key": value, ...}}.')
     return _copy(parsed, origin)
+
+
+def _refuse_other_formats(text: str, origin: str) -> None:
+    """Hjson takes much of YAML, but flattens its sections."""
+    if _ACCELERATE_KEY.search(text):
+        raise ConfigError(
+            f"{origin} is a config of accelerate's, for `accelerate launch --config_file`. Pass a "
+            "DeepSpeed JSON config, such as the one that its deepspeed_config_file names."
+        )
+    if "{" not in text and _YAML_SECTION.search(text):
+        raise ConfigError(f"{origin} is YAML. Write the config as JSON.")
 
 
 def _parse_text(text: str) -> Any:

@@ -11,8 +11,11 @@ from zerocore.config.builders import BuilderConfig
 from zerocore.config.keys import Section, Support
 from zerocore.config.root import Config
 from zerocore.config.values import is_auto, show, unquote
+from zerocore.errors import ConfigError
 
 Path = tuple[str, ...]
+
+MAX_KEYS = 1000  # Each unknown one costs a search for the key that was meant.
 
 # JSON has no comments, so people write them as keys.
 _COMMENT_PREFIXES = ("_", "#", "//", "$", "comment")
@@ -58,6 +61,11 @@ class Survey:
     def _walk(
         self, model: type[Section], given: dict[Any, Any], path: Path, prefix: str
     ) -> dict[str, Any]:
+        if len(given) > MAX_KEYS:
+            raise ConfigError(
+                f"{prefix[:-1] or 'The config'} has {len(given):,} keys, and the limit is "
+                f"{MAX_KEYS:,} in one section. Is it the right file?"
+            )
         spellings = model.spellings()
         cleaned: dict[str, Any] = {}
         spelt_as: dict[str, str] = {}

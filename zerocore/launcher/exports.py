@@ -9,6 +9,8 @@ from zerocore.launcher.hosts import read_lines
 from zerocore.log import logger
 
 ENVIRONMENT_FILE = ".deepspeed_env"
+_MAX_LINE_BYTES = 131_071  # Linux starts no program with a longer variable.
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 _FORWARDED_PREFIXES = (
     "NCCL",
@@ -46,11 +48,28 @@ def collect_exports() -> dict[str, str]:
 
 
 def _read_variables(path: Path) -> dict[str, str]:
+    """No error shows a line, since such files hold tokens."""
     variables = {}
     for place, line in read_lines(path):
-        assignment = re.fullmatch(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(["']?)([^\0]*)\2""", line)
+        assignment = re.fullmatch(r"(?:export\s+)?([A-Za-z_][A-Za-z0-9_]*)\s*=(.*)", line)
         if not assignment:
-            # The line is not shown, since such files hold tokens.
             raise ConfigError(f"{place}: expected NAME=VALUE.")
-        variables[assignment[1]] = assignment[3]
+        if len(line.encode()) > _MAX_LINE_BYTES:
+            raise ConfigError(
+                f"{place} is over the limit of {_MAX_LINE_BYTES:,} bytes. Put the value in a file."
+            )
+        # A rank gets the file's bytes, whatever the locale.
+        variables[assignment[1]] = os.fsdecode(_value(place, assignment[2]).encode())
     return variables
+
+
+def _value(place: str, text: str) -> str:
+    """Without its quotes, and without a comment, which begins with a space and #."""
+    if quoted := re.fullmatch(r"""(["'])(.*?)\1(?:\s*#.*)?""", text.lstrip()):
+        return quoted[2]
+    value = re.split(r"\s#", text, maxsplit=1)[0].strip()
+    if value.startswith(("'", '"')) and value[0] not in value[1:]:
+        raise ConfigError(f"{place}: the quote is not closed. Keep the value on one line.")
+    if value.startswith(tuple(_CURLY_QUOTES)) and value.endswith(tuple(_CURLY_QUOTES)):
+        raise ConfigError(f"{place}: the value is in curly quotes. Use straight ones.")
+    return value

@@ -10,31 +10,37 @@ from zerocore.errors import ConfigError
 # The slots of each host, in rank order.
 Pool = dict[str, list[int]]
 
+MAX_CHARACTERS = 1_000_000
+MAX_SLOTS = 1_000_000
+
 
 def read_lines(path: Path) -> list[tuple[str, str]]:
     """The lines that are neither blank nor comments, each after its place as `FILE:NUMBER`."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"Cannot read {path}. Save it as UTF-8 text.") from None
-    numbered = ((f"{path}:{number}", line.strip()) for number, line in enumerate(lines, 1))
-    return [(place, line) for place, line in numbered if line and not line.startswith("#")]
+    if len(text) > MAX_CHARACTERS:
+        raise ConfigError(f"{path} is over the limit of 1 MB. Is it the right file?")
+    if "\0" in text:  # As in UTF-16 without a byte-order mark.
+        raise ConfigError(f"Cannot read {path}. Save it as UTF-8 text.")
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    return [(f"{path}:{number}", line) for number, line in lines if line and line[0] != "#"]
 
 
 def read_hostfile(path: Path) -> Pool:
     pool: Pool = {}
+    total = 0
     for place, line in read_lines(path):
-        # A name that began with a dash would be read by ssh as a flag.
-        entry = re.fullmatch(
-            r"([^\s-]\S*)\s+slots=(\d{1,4})(?:\s+max[_-]slots=\d+)?\s*(#.*)?", line
-        )
-        if not entry or int(entry[2]) == 0:
-            raise ConfigError(f"{place}: expected `HOST slots=N` with N from 1, not {line!r}.")
-        if entry[1] in pool:
-            raise ConfigError(f"{place}: {entry[1]} is listed twice. Give each host one line.")
-        pool[entry[1]] = list(range(int(entry[2])))
+        host, slots = _read_entry(place, line)
+        if host in pool:
+            raise ConfigError(f"{place}: {host} is listed twice. Give each host one line.")
+        if (total := total + slots) > MAX_SLOTS:
+            raise ConfigError(f"{place}: the slots add up to over the limit of {MAX_SLOTS:,}.")
+        pool[host] = list(range(slots))
     if not pool:
         raise ConfigError(f"{path} lists no hosts. Add a line `HOST slots=N` for each.")
     return pool
@@ -81,6 +87,18 @@ def is_loopback(host: str) -> bool:
 def is_this_host(host: str) -> bool:
     name = socket.gethostname()
     return host in ("localhost", "127.0.0.1", "::1", name, name.partition(".")[0])
+
+
+def _read_entry(place: str, line: str) -> tuple[str, int]:
+    # A name that began with a dash would be read by ssh as a flag.
+    entry = re.fullmatch(
+        r"([^\s-]\S{0,299})\s+slots\s*=\s*(\d{1,4})(?:\s+max[_-]slots\s*=\s*\d+)?\s*(#.*)?", line
+    )
+    if not entry or int(entry[2]) == 0 or not entry[1].isprintable():
+        raise ConfigError(
+            f"{place}: expected `HOST slots=N` with N from 1 to 9999, not {line[:100]!r}."
+        )
+    return entry[1], int(entry[2])
 
 
 def _named_slots(pool: Pool, selection: str, flag: str) -> Pool:

@@ -1,9 +1,11 @@
 """Times a save against writing and syncing the same bytes raw, and measures the extra memory.
 
-    zerocore --num_gpus 2 benchmarks/checkpoint.py [--small] [--folder DIR] [--json FILE]
+    zerocore --num_gpus 2 benchmarks/checkpoint.py [--tensors] [--small] [--folder DIR] [--json FILE]
 
 The raw write and the save take turns, so that the disk's moods hit both alike. A load follows its
 save, so it reads from the page cache. Memory is the rise in a rank's resident set.
+
+With --tensors it instead compares the time for each tensor in models of 2,000 and 20,000 tiny ones.
 """
 
 import argparse
@@ -30,6 +32,7 @@ import zerocore
 from zerocore.checkpoint.export import export
 
 WIDTH, SMALL_WIDTH, LAYERS, ROUNDS = 2048, 256, 12, 3
+TENSORS, SMALL_TENSORS, TENSORS_IN_BLOCK = (2000, 20_000), (100, 200), 100
 MIB = 2**20
 
 
@@ -56,7 +59,10 @@ def measure(action: Callable[[], Any]) -> tuple[float, int]:
 
 
 def trained_engine(width: int, bf16: bool) -> zerocore.Engine:
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(LAYERS)))
+    return trained(nn.Sequential(*(nn.Linear(width, width) for _ in range(LAYERS))), width, bf16)
+
+
+def trained(model: nn.Module, width: int, bf16: bool) -> zerocore.Engine:
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "optimizer": {"type": "AdamW"},
@@ -64,7 +70,7 @@ def trained_engine(width: int, bf16: bool) -> zerocore.Engine:
         "zero_optimization": {"stage": 3},
     }
     engine, *_ = zerocore.initialize(model=model, config=config)
-    x = torch.randn(1, width, device=engine.device, dtype=model[0].bias.dtype)
+    x = torch.randn(1, width, device=engine.device, dtype=next(model.parameters()).dtype)
     engine.backward(engine(x).sum())
     engine.step()
     return engine
@@ -132,8 +138,41 @@ def show(report: dict[str, Any], width: int) -> None:
     )
 
 
+def cost_per_tensor(tensors: int, folder: Path) -> dict[str, dict[str, float]]:
+    """The first rank's microseconds. Its CPU time says more than the clock on a busy machine."""
+    layers, blocks = range(TENSORS_IN_BLOCK // 2), range(tensors // TENSORS_IN_BLOCK)
+    model = nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4) for _ in layers)) for _ in blocks))
+    engine, samples = trained(model, 4, bf16=True), defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, action in [("save", engine.save_checkpoint), ("load", engine.load_checkpoint)]:
+            dist.barrier()
+            clock, cpu = time.perf_counter(), time.process_time()
+            action(folder)
+            samples[name].append((time.perf_counter() - clock, time.process_time() - cpu))
+        dist.barrier()
+        if engine.global_rank == 0:
+            shutil.rmtree(folder)
+    engine.destroy()
+    return {
+        name: {
+            "clock": statistics.median(row[0] for row in rows) / tensors * 1e6,
+            "cpu": statistics.median(row[1] for row in rows) / tensors * 1e6,
+        }
+        for name, rows in samples.items()
+    }
+
+
+def show_costs(report: dict[str, Any]) -> None:
+    table = Table("Tensors", "Operation", "Microseconds for each", "Of them on the CPU")
+    for tensors, rows in report.items():
+        for name, row in rows.items():
+            table.add_row(tensors, name, f"{row['clock']:.0f}", f"{row['cpu']:.0f}")
+    Console().print(f"On {dist.get_world_size()} ranks. Medians of {ROUNDS}.", table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tensors", action="store_true", help="compare few tensors with many")
     parser.add_argument("--small", action="store_true", help="a quick run that measures little")
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="on the disk to measure")
     parser.add_argument("--json", type=Path, help="also write the figures there")
@@ -144,9 +183,13 @@ def main() -> None:
     dist.broadcast_object_list(names)
 
     width, folder = SMALL_WIDTH if options.small else WIDTH, Path(options.folder, names[0])
-    report = {name: run(width, name == "bf16", folder) for name in ("fp32", "bf16")}
+    if options.tensors:
+        counts = SMALL_TENSORS if options.small else TENSORS
+        report = {str(count): cost_per_tensor(count, folder) for count in counts}
+    else:
+        report = {name: run(width, name == "bf16", folder) for name in ("fp32", "bf16")}
     if dist.get_rank() == 0:
-        show(report, width)
+        show_costs(report) if options.tensors else show(report, width)
         if options.json:
             options.json.write_text(json.dumps(report, indent=2))
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from benchmarks import checkpoint
 from tests.checkpoint.runs import assert_same
 from tests.parity import full_weights
+from zerocore import Engine
 from zerocore.checkpoint.export import get_fp32_state_dict_from_zero_checkpoint as read_weights
 
 WIDTH = 64
@@ -76,6 +77,33 @@ def test_a_round_measures_each_operation_and_cleans_up(ranks, tmp_path):
         "load": "load",
         "export": "export",
         "async save, until it returns": "async_save",
+    }
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_cost_per_tensor_is_that_of_a_save_and_a_load(ranks, tmp_path):
+    def run():
+        now = SimpleNamespace(clock=0, cpu=0)
+
+        def taking(seconds, method):
+            def call(engine, folder):
+                assert len(list(engine.module.parameters())) == 200
+                assert method(engine, folder) != (None, None)
+                now.clock, now.cpu = now.clock + seconds, now.cpu + seconds / 2
+
+            return call
+
+        clocks = SimpleNamespace(perf_counter=lambda: now.clock, process_time=lambda: now.cpu)
+        save, load = taking(2, Engine.save_checkpoint), taking(4, Engine.load_checkpoint)
+        with (
+            mock.patch.multiple(checkpoint, time=clocks, ROUNDS=1),
+            mock.patch.multiple(Engine, save_checkpoint=save, load_checkpoint=load),
+        ):
+            return checkpoint.cost_per_tensor(200, tmp_path / "saved")
+
+    assert ranks(2).run(run)[0] == {
+        "save": {"clock": 10_000, "cpu": 5_000},
+        "load": {"clock": 20_000, "cpu": 10_000},
     }
     assert not list(tmp_path.iterdir())
 

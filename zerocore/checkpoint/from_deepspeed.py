@@ -1,7 +1,7 @@
 """Converting a checkpoint that DeepSpeed wrote, without DeepSpeed and without running its code."""
 
-import pickle
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import accumulate, pairwise
@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zerocore.checkpoint import folder, objects
+from zerocore.checkpoint import folder, objects, pickles
 from zerocore.checkpoint.capture import STATE_PREFIX, whole_slice
 from zerocore.checkpoint.commit import Destination, commit
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.manifest import Record
-from zerocore.checkpoint.plain_data import PLAIN_DATA
 from zerocore.checkpoint.progress import Progress
 from zerocore.checkpoint.tensors import dtype_name, is_dense
 from zerocore.checkpoint.writer import Slice
@@ -51,10 +50,10 @@ def convert(
             for each in _DeepSpeedCheckpoint(found).slices():
                 yield each
                 progress(each.values.nbytes)
-        except (AttributeError, LookupError, TypeError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(
-                f"{found} is not laid out as DeepSpeed's ZeRO checkpoints are ({error!r}). Load "
-                "it with a current DeepSpeed and save it again."
+                f"{found} is not laid out as DeepSpeed's ZeRO checkpoints are ({error!r:.200}). "
+                "Load it with a current DeepSpeed and save it again."
             ) from error
 
     destination = Destination(root.absolute(), found.resolve().name)
@@ -80,18 +79,22 @@ class _DeepSpeedCheckpoint:
                 f"{tag} has {other[0]}, so its model was split by tensor, pipeline or expert "
                 "parallelism. Only data-parallel checkpoints can be converted."
             )
-        self._model = model = _load(paths[0])
+        self._model = model = pickles.load(paths[0])
         self._stage = int(model["ds_config"].get("zero_optimization", {}).get("stage", 0))
+        self._buffer_names = set(model["buffer_names"])
+        self._aliases = defaultdict(list)
+        for alias, original in model["shared_params"].items():
+            self._aliases[original].append(alias)
         ranks = range(model["dp_world_size"] if self._stage else 0)
         prefix = "bf16_" if any(tag.glob("bf16_*_optim_states.pt")) else ""
         self._optimizers = [
-            _load(tag / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")[
+            pickles.load(tag / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")[
                 "optimizer_state_dict"
             ]
             for rank in ranks
         ]
         self._rank_models = [
-            _load(tag / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+            pickles.load(tag / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
             for rank in (ranks if self._stage == 3 else ())
         ]
         if not self._stage:
@@ -164,7 +167,7 @@ class _DeepSpeedCheckpoint:
 
     def _untrained(self, name: str, value: Any) -> Iterator[Slice]:
         is_extra_state = name.rpartition(".")[2] == "_extra_state"
-        if name in self._model["buffer_names"] or is_extra_state or not is_dense(value):
+        if name in self._buffer_names or is_extra_state or not is_dense(value):
             yield whole_slice("buffer", name, value)
             return
         shape, parts, start = value.shape, [value], 0
@@ -183,11 +186,10 @@ class _DeepSpeedCheckpoint:
             start += len(flat)
 
     def _record(self, name: str, shape: torch.Size, group: int | None) -> Record:
-        ties = self._model["shared_params"]
         return Record(
             kind="parameter",
             name=name,
-            aliases=tuple(alias for alias, original in ties.items() if original == name),
+            aliases=tuple(self._aliases[name]),
             shape=tuple(shape),
             dtype=dtype_name(self._model["module"][name].dtype),
             group=group,
@@ -221,31 +223,6 @@ def _loss_scaler_state(scaler: Any) -> dict[str, Any]:
         "overflows_left": scaler.cur_hysteresis,
         "clean_steps": scaler.cur_iter - scaler.last_overflow_iter - 1,
     }
-
-
-class _Inert:
-    """Stands in for a class or function that a pickle names. It only holds attributes."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __reduce__(self) -> Any:
-        raise pickle.PicklingError(type(self).__name__)
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        with objects.allowing(PLAIN_DATA):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            with objects.allowing([(type(name, (_Inert,), {}), name) for name in names]):
-                return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except FileNotFoundError as error:
-        raise CheckpointError(f"{path} is missing. Put all ranks' files in one folder.") from error
-    except (OSError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-        raise CheckpointError(
-            f"{path} is damaged, or holds objects that cannot be read without running their code. "
-            "Use another tag, or save it again with a plain client_state."
-        ) from error
 
 
 def _is_data(value: Any, name: str) -> bool:

@@ -117,6 +117,8 @@ class Manifest(BaseModel):
         """A checksum shows damage, but not the mistakes of a tool that has edited the file."""
         if any(file.header_size > file.size for file in self.files.values()):
             raise ValueError("a header is larger than its file")
+        if not any((record.kind, record.name) == ("object", "progress") for record in self.records):
+            raise ValueError("it lacks the progress")
         for record in self.records:
             _check_shape(record)
             for name, array in record.arrays.items():

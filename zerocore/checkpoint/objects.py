@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,21 +30,25 @@ def encode(value: Any, name: str) -> tuple[str, torch.Tensor]:
 
 def decode(encoding: str, data: memoryview, name: str, device: torch.device, trust: bool) -> Any:
     """The object. Tensors that were on an accelerator go to `device`."""
-    if encoding == "json":
-        try:
+    try:
+        if encoding == "json":
             return json.loads(bytes(data))
-        except (RecursionError, ValueError) as error:
-            raise CheckpointError(f"{name} is damaged: {error}. Load another tag.") from error
-    with allowing(PLAIN_DATA):
-        try:
+        with allowing(PLAIN_DATA):
             return torch.load(io.BytesIO(data), _Locations(device), weights_only=not trust)
-        except pickle.UnpicklingError as error:
-            needed = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))
-            raise CheckpointError(
-                f"{name} holds {', '.join(sorted(needed)) or 'objects'}, which only running "
-                "pickled code can rebuild. If you trust whoever wrote the checkpoint, pass "
-                "trust_pickles=True to load_checkpoint."
-            ) from error
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{name} holds {_untrusted_names(data)}, which only running pickled code can rebuild. "
+            "If you trust whoever wrote the checkpoint, pass trust_pickles=True to load_checkpoint."
+        ) from error
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise CheckpointError(f"{name} is damaged: {error}. Load another tag.") from error
+
+
+def _untrusted_names(data: memoryview) -> str:
+    with allowing(PLAIN_DATA), suppress(pickle.UnpicklingError, ValueError):
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)):
+            return ", ".join(sorted(names))
+    return "objects"
 
 
 class _Locations(dict[str, str]):

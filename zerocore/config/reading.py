@@ -100,6 +100,8 @@ def _refuse_other_formats(text: str, origin: str) -> None:
             f"{origin} is a config of accelerate's, for `accelerate launch --config_file`. Pass a "
             "DeepSpeed JSON config, such as the one that its deepspeed_config_file names."
         )
+    if text.lstrip().startswith("```"):
+        raise ConfigError(f"{origin} begins with a Markdown fence. Delete the lines with ```.")
     if "{" not in text and _YAML_SECTION.search(text):
         raise ConfigError(f"{origin} is YAML. Write the config as JSON.")
 

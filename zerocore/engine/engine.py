@@ -229,7 +229,7 @@ class Engine(DeepSpeedApi):
         """Save all training state under `save_dir`/`tag`, by default `global_step<N>`.
 
         Returns True once the checkpoint is published. With `async_save` it returns a handle, as
-        soon as the state is copied. `keep_last` then deletes all but that many of the last tags.
+        soon as the state is copied. `keep_last` then prunes the tag's series to that many.
         """
         options = save_latest, exclude_frozen_parameters, async_save, keep_last
         return self._checkpointer.save(save_dir, tag, client_state, *options)

@@ -1,6 +1,6 @@
 """Times a save against writing and syncing the same bytes raw, and measures the extra memory.
 
-    zerocore --num_gpus 2 benchmarks/checkpoint.py [--tensors] [--small] [--folder DIR] [--json FILE]
+    zerocore --num_gpus 2 benchmarks/checkpoint.py [--small] [--folder DIR] [--json FILE]
 
 The raw write and the save take turns, so that the disk's moods hit both alike. A load follows its
 save, so it reads from the page cache. Memory is the rise in a rank's resident set.

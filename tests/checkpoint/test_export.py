@@ -171,6 +171,7 @@ def test_another_model_in_the_folder_does_not_load(ranks, tmp_path, writer):
     (out / "adapter_config.json").touch()
     with pytest.raises(CheckpointError, match=r"adapter_config\.json with the new model"):
         export.export(tmp_path / "saved", out)
+    assert export.export((tmp_path / "saved").rename(out / "saved"), out)
 
 
 @pytest.mark.parametrize("writer", ["export", "save_16bit_model"])

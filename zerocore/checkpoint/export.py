@@ -64,8 +64,8 @@ def export(
     names = model_folder.shard_names(whole, len(shards))
     write = _write_safetensors if safe_serialization else _write_pickle
     config = _model_config(reader, dtype or torch.float32)
-    if config is not None:
-        model_folder.check_has_no_adapter(output)
+    if config is not None and not reader.path.resolve().is_relative_to(output.resolve()):
+        model_folder.check_has_no_adapter(output)  # One beside the checkpoint is its own.
     layout = [[(t.names, dtype_name(t.dtype)) for t in shard] for shard in shards]
     identity = files.checksum(json.dumps([reader.manifest.generation, names, layout]).encode())
 

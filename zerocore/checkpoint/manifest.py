@@ -133,7 +133,7 @@ class Manifest(BaseModel):
             if file not in self.files:
                 raise ValueError(f"{name} is in {file}, which is not a listed file")
             end = offset + (stop - start) * itemsize
-            if not start <= stop <= array.numel or end > self.files[file].size:
+            if start > stop or stop > max(start, array.numel) or end > self.files[file].size:
                 raise ValueError(f"a chunk of {name} lies outside the array or outside {file}")
         if not may_have_gaps and not all(chunk for chunk, _, _ in array.cover(0, array.numel)):
             raise ValueError(f"the chunks of {name} leave elements out")
@@ -184,9 +184,9 @@ def _check_shape(record: Record) -> None:
     if record.shape is None:
         if value.dtype not in ENCODINGS:
             raise ValueError(f"{record.name} has no shape")
-    elif record.dtype not in DTYPES or value.dtype not in DTYPES:
+    elif record.dtype not in (*DTYPES, "complex32") or value.dtype not in DTYPES:
         raise ValueError(f"{record.name} has a shape, but no tensor's dtype")
-    elif value.numel != math.prod(record.shape) * (1 + DTYPES[record.dtype].is_complex):
+    elif value.numel != math.prod(record.shape) * (2 if "complex" in str(record.dtype) else 1):
         raise ValueError(f"{record.name} has {value.numel} elements, which its shape does not")
 
 

@@ -93,6 +93,7 @@ def _make_preferred(output: Path, whole: str) -> None:
     for path in _weights_in(output, SAFETENSORS) if whole == PICKLE else ():
         with suppress(FileNotFoundError):  # Another writer was faster.
             files.move(path, path.with_name(f"{path.name}.old"))
+            path.unlink(missing_ok=True)  # If a mount could only copy it, that must not pass.
             logger.warning("%s would hide the new model, so it now ends in .old.", path)
 
 

@@ -18,7 +18,7 @@ from zerocore.comm.control import Control
 from zerocore.op_builder import SplitMaster
 from zerocore.train_state import TrainState
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.optimizer import PENDING_MASTER, ShardOptimizer
+from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment, ParamInfo
 
 STATE_PREFIX = "state."
@@ -95,8 +95,9 @@ class _Parts:
         state = optimizer.snapshot(fragment)
         if isinstance(master := state.stored_master, SplitMaster):
             master = cast(torch.Tensor, LazyMaster(master))
-        arrays = {"value": (value := state.elements.get(PENDING_MASTER, master))}
-        if value is not master and not torch.equal(value, master):
+        flushed = optimizer.flushed_master(fragment)
+        arrays = {"value": master if flushed is None else flushed}
+        if flushed is not None and not torch.equal(flushed, master):
             arrays["master"] = master  # An update is still on its way to these elements.
         if fragment.is_used:
             arrays["gradient"] = fragment.grad

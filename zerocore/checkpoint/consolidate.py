@@ -8,7 +8,6 @@ from zerocore.log import warn_once
 from zerocore.op_builder import SplitMaster
 from zerocore.zero.adoption import current_value
 from zerocore.zero.model import ShardedModel
-from zerocore.zero.optimizer import PENDING_MASTER
 from zerocore.zero.stage3.sharded_param import is_sharded
 
 
@@ -28,11 +27,11 @@ def consolidated_state_dict(
     for fragment in sorted(model.fragments(), key=lambda fragment: fragment.bucket.key):
         info = fragment.info
         if optimizer is not None and first in info.placement.ranks:
-            snapshot = optimizer.snapshot(fragment)
-            master = snapshot.without_zenflow().stored_master
+            flushed = optimizer.flushed_master(fragment)
+            master = optimizer.snapshot(fragment).stored_master if flushed is None else flushed
             own = master.weight if isinstance(master, SplitMaster) else master.to(info.flat_dtype)
             whole = fragment.all_gather(own)
-            is_current = PENDING_MASTER not in snapshot.elements and not is_sharded(info.parameter)
+            is_current = flushed is None and not is_sharded(info.parameter)
             if is_first and is_current:
                 whole.copy_(info.parameter.detach())  # This rank alone may have edited it.
             if is_first:

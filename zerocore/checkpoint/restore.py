@@ -22,7 +22,7 @@ from zerocore.checkpoint.tensors import DTYPES
 from zerocore.errors import CheckpointError
 from zerocore.log import is_first_rank, logger
 from zerocore.train_state import TrainState
-from zerocore.zero.optimizer import PENDING_MASTER, FragmentState
+from zerocore.zero.optimizer import PENDING_MASTER, WINDOW_SUM, FragmentState
 from zerocore.zero.params import Fragment
 
 # The settings of a parameter group that belong to its scheduler, where there is one.
@@ -206,7 +206,8 @@ class Restoration:
                 if array in record.arrays:
                     reader.read_into(master, record, array, fragment.elements)
         else:  # Its weights stand. Where they are the saved ones, the master regains its precision.
-            elements.pop(PENDING_MASTER, None)
+            for key in (PENDING_MASTER, WINDOW_SUM):  # The saved weights have both.
+                elements.pop(key, None)
             saved, dtype = reader.read(record, "value", fragment.elements), fragment.info.flat_dtype
             saved = saved.to(master)
             master = torch.where(saved.to(dtype) == master.to(dtype), saved, master)

@@ -340,11 +340,13 @@ class Engine(DeepSpeedApi):
     def destroy(self) -> None:
         """Remove the hooks and free the training state. At stage 3 all ranks must call it.
 
-        The model keeps its weights; at stage 3 they stay sharded, for `GatheredParameters` or
-        another `initialize`.
+        So they must under ZenFlow, which lands its pending updates. The model keeps its weights;
+        at stage 3 they stay sharded, for `GatheredParameters` or another `initialize`.
         """
         try:
             self._checkpointer.close()
+            if self.train_state.optimizer is not None:
+                self.train_state.optimizer.flush_for_destroy()
         finally:
             self._sharded.close()
             get_accelerator().empty_cache()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # ZenFlow's keys in a saved state, which any other optimizer must be able to load.
 ZENFLOW_PREFIX = "zenflow."
 PENDING_MASTER = "zenflow.pending"  # The master weights after an update that has not landed.
+WINDOW_SUM = "zenflow.window_sum"  # The gradients that have yet to become one.
 
 
 @dataclass
@@ -142,6 +143,17 @@ class ShardOptimizer(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Land all pending work in the weights. Collective."""
+
+    def flush_for_destroy(self) -> None:  # noqa: B027
+        """The same, unless the job is failing or over."""
+
+    def flushed_master(self, fragment: Fragment) -> torch.Tensor | None:
+        """The master weights as `flush` would leave them, or None if it would not change them."""
+        return None
+
+    def with_pending(self, fragment: Fragment, weights: torch.Tensor) -> torch.Tensor:
+        """The whole parameter's `weights` as `flush` would leave them. One rank may ask alone."""
+        return weights
 
     def close(self) -> None:  # noqa: B027
         """Let go of what is not in the stores or on the fragments."""

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.compat.configs import CONFIGS, assert_same, auto_config, each_config
 
@@ -117,3 +118,13 @@ def test_torch_compile(clients, llama, stage, regions):
     assert_same([result for result, _ in actual], [result for result, _ in expected])
     for _, graphs in actual:  # With regions the modules outside the blocks have graphs too.
         assert graphs == 1 or (regions and graphs > 1), graphs
+
+
+@pytest.mark.parametrize(("stage", "lora"), [(2, False), (2, True), (3, False)])
+def test_a_model_saved_under_zenflow_has_every_step(clients, llama, tmp_path, stage, lora):
+    config = auto_config(stage, offload=True)
+    config["zero_optimization"]["zenflow"] = {"update_interval": 3, "overlap_step": True}
+    clients("trainer.save_with_zenflow", llama, config, tmp_path, lora)
+    saved = {file.parent.name: load_file(file) for file in tmp_path.glob("*/*.safetensors")}
+    for name in ["trainer", "alone"] if stage < 3 else ["trainer"]:
+        torch.testing.assert_close(saved[name], saved["flushed"], rtol=0, atol=0)

@@ -177,6 +177,13 @@ def answer_from_a_thread(run):
         run.engine.step()
 
 
+def read_pending_updates(run):
+    for _ in range(4):
+        run.train()
+        for value in run.engine.module.state_dict().values():
+            value.sum()
+
+
 def adamw_without_stem(parameters):
     return adamw(list(parameters)[2:])
 
@@ -235,6 +242,7 @@ def _by_name():
 
     yield "zenflow", Scenario(train_through_windows, zenflow())
     yield "zenflow-async-save", Scenario(save_and_load, zenflow(1, top_level={}))
+    yield "zenflow-state-dict", Scenario(read_pending_updates, zenflow())
     yield "zenflow-auto", Scenario(train, zenflow(3, update_interval="auto"))
     alone = {
         "in-line": zenflow(overlap_step=False, top_level={}),

@@ -23,6 +23,7 @@ WAIT_NAMES = {
     "wait_for_downloads",
     "wait_for_unshard",
     "wait_for_uploads",
+    "wait_for_worker",
     "wait_for_write_back",
     "wait_stream",
 }

@@ -18,6 +18,7 @@ from tests.zenflow.running import (
     whole_state,
     zenflow_config,
 )
+from zerocore.checkpoint.export import get_fp32_state_dict_from_zero_checkpoint
 from zerocore.utils import safe_get_full_optimizer_state
 
 MID_WINDOW, END = 6, 14  # At the first a result is pending, and the next window has one step.
@@ -87,23 +88,47 @@ def test_loads_on_another_world_size_and_stage(ranks, tmp_path, precision):
             torch.testing.assert_close(weights, expected, **EXACT)
 
 
-def test_exports_include_the_pending_result_without_landing_it(ranks, tmp_path):
+@pytest.mark.parametrize(("stage", "overlap"), [(2, False), (2, True), (3, True)])
+def test_exports_have_every_step_and_land_none(ranks, tmp_path, stage, overlap):
     def check():
-        zero = {"stage3_gather_16bit_weights_on_model_save": True}
-        config = zenflow_config(3)
-        config["zero_optimization"] |= zero
+        config = zenflow_config(stage, zenflow={"overlap_step": overlap})
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         with pair_for(config) as pair:
             for step in range(MID_WINDOW):
                 pair.step(gradients_at(step))
             pair.engine.save_16bit_model(tmp_path, "model.bin")
+            pair.engine.save_checkpoint(tmp_path)
             pair.assert_same_weights()
-            for matrix in pair.serial.matrices.values():
-                matrix.land()
-            return pair.serial.weights(), full_weights(pair.engine.module)
+            current = full_weights(pair.engine.module)
+            pair.flush()
+            return full_weights(pair.engine.module), current
 
-    landed, current = ranks(2).run(check)[0]
-    torch.testing.assert_close(torch.load(tmp_path / "model.bin"), landed, **CLOSE)
-    assert not torch.allclose(landed["wide"], current["wide"])
+    flushed, current = ranks(2).run(check)[0]
+    assert not torch.allclose(flushed["wide"], current["wide"])
+    torch.testing.assert_close(dict(torch.load(tmp_path / "model.bin")), flushed, **EXACT)
+    torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(tmp_path), flushed, **EXACT)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"load_module_only": True},
+        {"custom_load_fn": lambda src, dst: dst.load_state_dict(src)},
+    ],
+)
+def test_a_load_of_the_weights_has_every_step_once(ranks, tmp_path, options):
+    def check():
+        with probe_engine(zenflow_config()) as engine:
+            train(engine, range(MID_WINDOW))
+            engine.save_checkpoint(tmp_path)
+            engine.flush()
+            flushed = full_weights(engine.module)
+        with probe_engine(zenflow_config()) as engine:
+            engine.load_checkpoint(tmp_path, **options)
+            engine.flush()
+            torch.testing.assert_close(full_weights(engine.module), flushed, **EXACT)
+
+    ranks(2).run(check)
 
 
 def test_plain_adam_and_zenflow_load_each_other(ranks, tmp_path):

@@ -66,6 +66,19 @@ def train(folder, config, resume=None, save_to=None, **changes):
 
 
 @script()
+def save_with_zenflow(folder, config, save_to, lora):
+    """Save through Trainer, on the first rank alone, and once more after a flush."""
+    trainer = trainer_for(folder, config, lora, lr_scheduler_type="constant")
+    trainer.train()
+    trainer.save_model(save_to / "trainer")
+    if dist.get_rank() == 0 and config["zero_optimization"]["stage"] < 3:
+        trainer.model.save_pretrained(save_to / "alone")
+    dist.barrier()
+    trainer.model_wrapped.flush()
+    trainer.save_model(save_to / "flushed")
+
+
+@script()
 def evaluate(folder, config):
     trainer = trainer_for(folder, config)
     prediction = trainer.predict(trainer.eval_dataset)

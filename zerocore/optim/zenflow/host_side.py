@@ -162,9 +162,13 @@ class HostSide:
         if by_group:
             self.has_result, self._updating = True, self._worker.update(update)
 
+    def wait_for_worker(self) -> None:
+        """Block until the buffers may be read."""
+        self._worker.wait([self._fetching, self._updating])
+
     def wait(self) -> None:
         """Block until neither the worker nor an upload uses the buffers."""
-        self._worker.wait([self._fetching, self._updating])
+        self.wait_for_worker()
         if self._uploaded is not None:
             self._uploaded.synchronize()
 

@@ -1,21 +1,27 @@
 """The order of ZenFlow's work in a step. docs/zenflow.md defines the numbers."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from fractions import Fraction
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ZerocoreError
+from zerocore.log import logger
 from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
 from zerocore.optim.zenflow.host_side import HostSide
+from zerocore.optim.zenflow.pending import PendingUpdates, Settings
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
 from zerocore.optim.zenflow.staging import Staging
+from zerocore.optim.zenflow.state_dict import StateDicts, add_change
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.model import ShardedModel
@@ -44,9 +50,20 @@ class ZenFlow(ShardOptimizer):
             bucket: Split(bucket, worker, self._staging, config.offload)
             for bucket in model.trained_buckets
         }
+        self._overwritten: set[Fragment] = set()
+        self._pending = PendingUpdates(
+            model.order, list(self._splits), self._preview, self._settings, self._has_pending_work
+        )
+        self.state_dicts = StateDicts(model.module)
 
     def update(self, multiplier: float) -> None:
-        self._check_worker()
+        with self.model.order.lock:  # Or a peer that is through could ask before this rank is.
+            self._check_worker()
+            self.state_dicts.release_copies()
+            with self._changing_state():
+                self._update(multiplier)
+
+    def _update(self, multiplier: float) -> None:
         position, settings = self.position, self._settings()
         is_warming_up = position.steps < self.config.full_warm_up_rounds
         selects = not is_warming_up and position.steps >= position.next_selection
@@ -78,19 +95,51 @@ class ZenFlow(ShardOptimizer):
         if self.model.is_closed or not self._has_pending_work():
             return
         self.model.check_on_device("flush()")
-        with self.model.collectives.writing_shards("flush"):
+        with self.model.collectives.writing_shards("flush"), self._changing_state():
             self.model.adopt_edits()
+            self.state_dicts.release_copies()
             self._land_everything(self._settings())
         self.model.all_gather_params("flush")
 
+    def flush_for_destroy(self) -> None:
+        is_failing = sys.exc_info()[1] is not None or self.model.order.channel.failure is not None
+        if dist.is_initialized() and not is_failing:
+            try:
+                self.flush()
+            except ZerocoreError as error:
+                logger.warning("destroy() drops the updates that ZenFlow has pending. %s", error)
+
+    def flushed_master(self, fragment: Fragment) -> torch.Tensor | None:
+        if not self._is_pending(fragment):
+            return None
+        master, split = self.snapshot(fragment).master, self._splits[fragment.bucket]
+        before, after = split.preview(fragment, self._settings(), self.position.window_length)
+        return torch.where(before == after, master, after)
+
+    def with_pending(self, fragment: Fragment, weights: torch.Tensor) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            if not self._is_pending(fragment) or (rows := self._pending.fetch(fragment)) is None:
+                return weights
+            info = fragment.info
+            return info.unflatten(add_change(info.flatten(weights), *rows)).detach()
+
+    def note_overwritten(self, fragment: Fragment) -> None:
+        """The script has loaded the parameter, so its pending updates are void.
+
+        They are dropped only later, since a peer may have yet to save the old weights.
+        """
+        self._overwritten.add(fragment)
+
     def snapshot(self, fragment: Fragment) -> FragmentState:
-        state = self._splits[fragment.bucket].snapshot(fragment)
+        with self._changing_state():
+            state = self._splits[fragment.bucket].snapshot(fragment)
         if self.worker.failure is not None:
             raise _worker_error(f"on this rank: {self.worker.failure!r}") from self.worker.failure
         return state
 
     def restore(self, fragment: Fragment, state: FragmentState) -> None:
-        self._splits[fragment.bucket].restore(fragment, state)
+        with self._changing_state():
+            self._splits[fragment.bucket].restore(fragment, state)
 
     def shared_state(self) -> dict[str, Any]:
         return {"zenflow.position": asdict(self.position)}
@@ -99,13 +148,16 @@ class ZenFlow(ShardOptimizer):
         self.position = Position(**state.get("zenflow.position", {}))
 
     def discard_pending(self) -> None:
-        for split in self._splits.values():
-            split.discard_pending()
+        self.state_dicts.release_copies()
+        with self._changing_state():
+            for split in self._splits.values():
+                split.discard_pending()
         self.worker.failure = None
 
     def move_state(self, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        for split in self._splits.values():
-            split.make_whole()
+        with self._changing_state():
+            for split in self._splits.values():
+                split.make_whole()
         self._staging.release()
 
     def other_tensors(self) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
@@ -114,11 +166,37 @@ class ZenFlow(ShardOptimizer):
         yield from (("buffers", *each) for each in self._staging.tensors())
 
     def close(self) -> None:
-        self._splits.clear()
+        with self.model.order.lock:
+            self._pending.close()
+            self._splits.clear()
+        self.state_dicts.close()
         self._staging.release()
 
-    def _settings(self) -> list[AdamSettings]:
-        return [adam_settings(group) for group in self.source.param_groups]
+    @contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        """A block in which no peer's question is answered; see Note [Pending updates]."""
+        with self.model.order.lock:
+            self._pending.forget_answers()
+            while self._overwritten:
+                fragment = self._overwritten.pop()
+                self._splits[fragment.bucket].discard_pending_of(fragment)
+            yield
+
+    def _is_pending(self, fragment: Fragment) -> bool:
+        """Whether a flush could change the parameter. It is the same on all its ranks."""
+        selection = self._splits[fragment.bucket].selections[fragment.index]
+        is_waiting = selection.in_window or self.position.has_pending_result
+        return selection.has_rest and is_waiting and fragment not in self._overwritten
+
+    def _preview(self, bucket: Bucket, settings: Settings) -> torch.Tensor | None:
+        split, plan = self._splits[bucket], bucket.plan
+        rows = torch.zeros(2, plan.optimizer_numel, dtype=plan.dtype, device="cpu")
+        for each in bucket.fragments:
+            rows[:, each.in_shard] = split.preview(each, settings, self.position.window_length)
+        return rows if self.worker.failure is None else None
+
+    def _settings(self) -> Settings:
+        return tuple(adam_settings(group) for group in self.source.param_groups)
 
     def _scores(self, multiplier: float) -> dict[Selection, torch.Tensor]:
         splits = sorted(self._splits.values(), key=lambda split: split.bucket.key)

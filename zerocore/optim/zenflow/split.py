@@ -8,24 +8,23 @@ op and the transfers run on plain ranges. For a selection, a checkpoint or a get
 only moves elements, so it never changes a number.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from zerocore.op_builder import AdamSettings
+from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.host_side import RESULT, HostBuffers, HostSide, adopt_edits
 from zerocore.optim.zenflow.selection import Selection
-from zerocore.optim.zenflow.staging import Staging, scatter
+from zerocore.optim.zenflow.staging import Staging, gather, scatter
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
-from zerocore.zero.optimizer import PENDING_MASTER, FragmentState
+from zerocore.zero.optimizer import PENDING_MASTER, WINDOW_SUM, FragmentState
 from zerocore.zero.params import Fragment
 from zerocore.zero.store import MASTER, Tier
-
-_WINDOW_SUM = "zenflow.window_sum"
 
 
 class Sides(NamedTuple):
@@ -101,7 +100,7 @@ class Split:
         wanted = {
             "exp_avg": selection.has_moments,
             "exp_avg_sq": selection.has_moments,
-            _WINDOW_SUM: selection.in_window,
+            WINDOW_SUM: selection.in_window,
             PENDING_MASTER: self._has_result,
         }
         elements = {key: buffer[here] for key, buffer in self._named().items() if wanted[key]}
@@ -116,9 +115,50 @@ class Split:
             buffer[fragment.in_shard] = elements.get(key, 0)
         assert fragment.weight is not None
         fragment.weight.copy_(fragment.master)
-        self.selections[fragment.index] = Selection.of(fragment, state.shared)
+        self.selections[fragment.index] = selection = Selection.of(fragment, state.shared)
+        selection.in_window &= WINDOW_SUM in state.elements
         if PENDING_MASTER in state.elements and self.buffers.result is not self.buffers.master:
             self._has_result = True
+
+    def preview(
+        self, fragment: Fragment, settings: Sequence[AdamSettings], window_length: int
+    ) -> torch.Tensor:
+        """Two rows: the unselected elements' master now and after a flush, with zeros between them.
+
+        It changes nothing and leaves the device alone, so that the responder may call it.
+        """
+        buffers, selection, sides = self.buffers, self.selections[fragment.index], self.sides
+        columns = ColumnMap([selection.strip(False)._replace(offset=0)], fragment.numel)
+        rows = buffers.master.new_zeros(2, fragment.numel)
+        if not columns.length:
+            return rows
+        if sides is not None:
+            sides.host.wait_for_worker()
+
+        def copy_of(buffer: torch.Tensor) -> torch.Tensor:
+            if sides is not None:
+                return buffer[sides.host.columns.spans[fragment.index]].clone()
+            gather(packed := buffer.new_empty(columns.length), buffer[fragment.in_shard], columns)
+            return packed
+
+        has_result = self._has_result if sides is None else sides.host.has_result
+        result = copy_of(buffers.result if has_result else buffers.master)
+        if selection.in_window:
+            total, first, second = map(copy_of, (buffers.window_sum, *buffers.adam_state[1:]))
+            segment = AdamSegment(result, total, first, second, None, selection.host_step + 1)
+            group_settings = settings[fragment.info.group_index or 0]
+            ops_for(result.device).adam([segment], group_settings, 1 / window_length)
+        scatter(copy_of(buffers.master), rows[0], columns)
+        scatter(result, rows[1], columns)
+        return rows
+
+    def discard_pending_of(self, fragment: Fragment) -> None:
+        """Forget one parameter's part of the open window and of the result."""
+        self.make_whole()
+        buffers, here = self.buffers, fragment.in_shard
+        buffers.result[here] = buffers.master[here]
+        buffers.window_sum[here] = 0
+        self.selections[fragment.index].in_window = False
 
     def discard_pending(self) -> None:
         """Forget the open window and the result that has not landed."""
@@ -142,7 +182,7 @@ class Split:
         return {
             "exp_avg": buffers.exp_avg,
             "exp_avg_sq": buffers.exp_avg_sq,
-            _WINDOW_SUM: buffers.window_sum,
+            WINDOW_SUM: buffers.window_sum,
             PENDING_MASTER: buffers.result,
         }
 

@@ -1,10 +1,12 @@
 import os
+import shutil
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.launcher.running import Launches
+from tests.launcher.running import Launches, free_port
+from tests.launcher.sshd import HOSTS, running_sshd
 from zerocore.cache import cache_directory
 
 
@@ -61,3 +63,23 @@ def launches(workspace):
     started = Launches(workspace)
     yield started
     started.close()
+
+
+@pytest.fixture(scope="module")
+def sshd(tmp_path_factory):
+    with running_sshd(tmp_path_factory.mktemp("sshd")) as flags:
+        yield flags
+
+
+@pytest.fixture
+def two_nodes():
+    Path("hosts").write_text("".join(f"{host} slots=1\n" for host in HOSTS))
+    return ["--hostfile", "hosts", "--master_port", free_port()]
+
+
+@pytest.fixture
+def mpirun():
+    if not shutil.which("ompi_info"):
+        pytest.skip("needs Open MPI; run .ci/setup-sshd")
+    os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    os.environ.update(OMPI_MCA_oob_tcp_if_include="lo")

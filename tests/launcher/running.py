@@ -64,6 +64,14 @@ def is_alive(process):
         return False
 
 
+def kill_node(supervisor):
+    """As a power cut would: no process of the node gets to react to another's end."""
+    for process in (supervisor.parent(), supervisor):
+        process.suspend()
+    for process in (supervisor.parent(), *supervisor.children(recursive=True), supervisor):
+        process.kill()
+
+
 class Launch:
     """One launcher, whose output goes to a file so that reading it never waits for a survivor."""
 

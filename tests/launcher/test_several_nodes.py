@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher.running import AWKWARD, free_port, is_alive, published, wait_until
-from tests.launcher.sshd import HOSTS, running_sshd
+from tests.launcher.running import AWKWARD, free_port, is_alive, kill_node, published, wait_until
 from zerocore.launcher.failure import Blame, Failure, encode_outcome
 from zerocore.launcher.outcome import OutcomeRelay
 
@@ -18,26 +17,6 @@ WAITING = """
     await_file("fail" if rank == 1 else "never")
     raise ValueError("bad shard")
 """
-
-
-@pytest.fixture(scope="module")
-def sshd(tmp_path_factory):
-    with running_sshd(tmp_path_factory.mktemp("sshd")) as flags:
-        yield flags
-
-
-@pytest.fixture
-def two_nodes():
-    Path("hosts").write_text("".join(f"{host} slots=1\n" for host in HOSTS))
-    return ["--hostfile", "hosts", "--master_port", free_port()]
-
-
-def kill_node(supervisor):
-    """As a power cut would: no process of the node gets to react to another's end."""
-    for process in (supervisor.parent(), supervisor):
-        process.suspend()
-    for process in (supervisor.parent(), *supervisor.children(recursive=True), supervisor):
-        process.kill()
 
 
 def test_two_nodes_train_and_all_text_arrives_unchanged(script, launches, sshd, two_nodes):
@@ -175,14 +154,6 @@ def test_nodes_without_ssh_end_together(script, launches, two_nodes, fault, expe
         assert node.wait() == 1
         assert expected in node.last_line
     wait_until(lambda: not any(map(is_alive, processes)))
-
-
-@pytest.fixture
-def mpirun():
-    if not shutil.which("ompi_info"):
-        pytest.skip("needs Open MPI; run .ci/setup-sshd")
-    os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
-    os.environ.update(OMPI_MCA_oob_tcp_if_include="lo")
 
 
 def test_openmpi_starts_the_ranks_and_the_failure_comes_last(script, launches, mpirun):

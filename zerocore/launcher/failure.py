@@ -6,7 +6,7 @@ import signal
 import textwrap
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
@@ -41,6 +41,8 @@ class Failure:
     summary: str
     status: int = 1  # For the launcher to exit with.
     moment: float = field(default_factory=time.monotonic)
+    is_final: bool = False  # Whether no restart may follow.
+    is_node_lost: bool = False
 
 
 def encode_outcome(failure: Failure | None) -> str:
@@ -48,19 +50,25 @@ def encode_outcome(failure: Failure | None) -> str:
     if failure is None:
         return "null"
     age = time.monotonic() - failure.moment
-    return json.dumps([failure.blame, failure.summary, failure.status, age])
+    return json.dumps([failure.blame, failure.summary, failure.status, age, failure.is_final])
 
 
 def decode_outcome(text: str | bytes) -> Failure | None:
     if (fields := json.loads(text)) is None:
         return None
-    blame, summary, status, age = fields
-    return Failure(Blame(blame), summary, status, time.monotonic() - age)
+    blame, summary, status, age, is_final = fields
+    return Failure(Blame(blame), summary, status, time.monotonic() - age, is_final)
 
 
 def first_failure(failures: Iterable[Failure]) -> Failure | None:
     """Time alone would mislead: peers often notice a dying rank, and exit, before it does."""
-    return min(failures, key=lambda failure: (failure.blame, failure.moment), default=None)
+    if not (known := list(failures)):
+        return None
+    return replace(
+        min(known, key=lambda failure: (failure.blame, failure.moment)),
+        is_final=any(failure.is_final for failure in known),
+        is_node_lost=any(failure.is_node_lost for failure in known),
+    )
 
 
 def blame_for(output: str, stopped: bool) -> Blame:

@@ -27,7 +27,10 @@ class Job:
     core_list: list[int] | None
     log_prefix: str | None  # A rank's output goes to this path, followed by `_rankN.log`.
     grace_period: float
+    save_timeout: float
     connection_timeout: float
+    max_restarts: int
+    restarts: int = 0  # So far.
 
     @property
     def world_size(self) -> int:

@@ -8,13 +8,15 @@ from pathlib import Path
 from zerocore.comm.descriptors import reserve_descriptors
 from zerocore.launcher import schedulers, ssh
 from zerocore.launcher.exports import collect_exports
+from zerocore.launcher.failure import Failure
 from zerocore.launcher.guard import run_guarded
 from zerocore.launcher.hosts import is_this_host
 from zerocore.launcher.job import Job
-from zerocore.launcher.node import host_store, run_node
-from zerocore.launcher.peers import Peers
+from zerocore.launcher.node import run_only_node
+from zerocore.launcher.peers import Meeting
 from zerocore.launcher.placement import plan_job
 from zerocore.launcher.ranks import rank_command
+from zerocore.launcher.restarts import run_with_restarts
 from zerocore.launcher.supervisor import Supervisor, conclude
 from zerocore.log import logger
 
@@ -48,16 +50,23 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     _announce(job)
     if options.no_ssh:
-        return conclude(Peers(job, options.node_rank).run())
+        return conclude(run_with_restarts(job, Meeting(job, options.node_rank).run_attempt))
     if not commands:
-        job, _store = host_store(job)
-        return conclude(run_node(job, 0, Supervisor(job.grace_period)))
-    supervisor = Supervisor(job.grace_period + _REMOTE_MARGIN_SECONDS)
+        return conclude(run_with_restarts(job, run_only_node))
     if options.launcher == "ssh":
         reserve_descriptors(_DESCRIPTORS_PER_SSH * len(commands), f"ssh to {len(commands)} nodes")
-        connections = [ssh.Connection(job, rank, command) for rank, command in enumerate(commands)]
-        return conclude(supervisor.run(connections))
-    return conclude(supervisor.run([schedulers.Step(job, commands[0])]))
+        return conclude(run_with_restarts(job, lambda job: _run_over_ssh(job, commands)))
+    # The nodes restart their ranks themselves, and so keep their allocation.
+    return conclude(_supervisor_of_nodes(job).run([schedulers.Step(job, commands[0])]))
+
+
+def _run_over_ssh(job: Job, commands: list[list[str]]) -> Failure | None:
+    supervisor = _supervisor_of_nodes(job)
+    return supervisor.run([ssh.Connection(job, *each, supervisor) for each in enumerate(commands)])
+
+
+def _supervisor_of_nodes(job: Job) -> Supervisor:
+    return Supervisor(job.grace_period + _REMOTE_MARGIN_SECONDS, job.save_timeout, is_remote=True)
 
 
 def _remote_commands(job: Job, options: argparse.Namespace) -> list[list[str]]:

@@ -58,6 +58,12 @@ def host_store(job: Job) -> tuple[Job, "TCPStore"]:
     return dataclasses.replace(job, master_port=port), store
 
 
+def run_only_node(job: Job) -> Failure | None:
+    """Run a job of one node, with a store that ends with it."""
+    job, _store = host_store(job)
+    return run_node(job, 0, Supervisor(job.grace_period, job.save_timeout))
+
+
 def run_node(job: Job, node_rank: int, supervisor: Supervisor) -> Failure | None:
     try:
         ranks = start_ranks(job, node_rank, Machine.detect())
@@ -67,7 +73,8 @@ def run_node(job: Job, node_rank: int, supervisor: Supervisor) -> Failure | None
 
 
 def failure_to_start(host: str, error: ZerocoreError) -> Failure:
-    return Failure(Blame.OWN, f"The ranks on {host} did not start. {error}", status=2)
+    summary = f"The ranks on {host} did not start. {error}"
+    return Failure(Blame.OWN, summary, status=2, is_final=True)
 
 
 def start_ranks(job: Job, node_rank: int, machine: Machine) -> list[Child]:

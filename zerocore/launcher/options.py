@@ -34,9 +34,13 @@ def parse_options(argv: list[str], subcommands: Mapping[str, str]) -> argparse.N
             "or start `python SCRIPT` with your own mpirun: zerocore reads its variables."
         )
     options.launcher = options.launcher.replace("pdsh", "ssh")
-    for flag in ("autotuning", "elastic_training"):
-        if getattr(options, flag):
-            raise UnsupportedError(f"--{flag} is not supported. Remove the flag.")
+    if options.autotuning:
+        raise UnsupportedError("--autotuning is not supported. Remove the flag.")
+    if options.elastic_training:
+        raise UnsupportedError(
+            "--elastic_training is not supported. Use --max_restarts N, or for nodes that come "
+            "and go, `zerocore exec -- torchrun --nnodes MIN:MAX`."
+        )
     return options
 
 
@@ -93,9 +97,23 @@ def _add_process_flags(group: argparse._ArgumentGroup) -> None:
     add(
         "--grace_period",
         type=_seconds,
-        default=10.0,
+        default=30.0,
         metavar="SECONDS",
-        help="how long a rank has to exit before it is killed (default: 10)",
+        help="how long a rank has to exit before it is killed (default: 30)",
+    )
+    add(
+        "--save_timeout",
+        type=_seconds,
+        default=1800.0,
+        metavar="SECONDS",
+        help="how long a job that is told to stop waits for saves under way (default: 1800)",
+    )
+    add(
+        "--max_restarts",
+        type=_whole_number,
+        default=0,
+        metavar="N",
+        help="start all ranks again after a failure, up to N times (default: 0)",
     )
     add("--save_pid", action="store_true", help="keep the launcher's id in /tmp/PID.deepspeed")
     add("--dry_run", action="store_true", help="print what would be started, and start nothing")
@@ -159,6 +177,12 @@ def _count(text: str) -> int | None:
         return None
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
     return int(text)
 
 

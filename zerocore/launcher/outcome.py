@@ -63,4 +63,4 @@ class RemoteChild(Child):
             summary += f" Its last line: {lines[-1]}"
         own = super().failure() or Failure(Blame.OWN, summary)
         blame = Blame.SUSPECT if self.stopped else Blame.OWN
-        return dataclasses.replace(own, blame=blame, summary=summary)
+        return dataclasses.replace(own, blame=blame, summary=summary, is_node_lost=True)

@@ -2,13 +2,17 @@
 
 They talk through the store where the ranks meet, so they need no port of their own. Each keeps one
 key up to date: a count while its ranks run, then their outcome. Every launcher stays until it knows
-all the outcomes, and so all of them end with the same first failure.
+all the outcomes, and so all of them end with the same first failure, or restart together.
 """
 
+import dataclasses
 import itertools
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from zerocore.errors import ConfigError, RankLostError
 from zerocore.launcher.failure import Blame, Failure, decode_outcome, encode_outcome, first_failure
@@ -17,39 +21,75 @@ from zerocore.launcher.node import host_store, run_node
 from zerocore.launcher.supervisor import Supervisor
 from zerocore.log import logger
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_PREFIX = "zerocore.launcher"
 _POLL_SECONDS = 0.2
 # As long as torch gives ranks to arrive, since a cluster may be slow to start a node.
 _JOIN_TIMEOUT = timedelta(minutes=30)
 
 
-class Peers:
+class Meeting:
+    """One launcher's connection to the store, which lasts through all attempts."""
+
     def __init__(self, job: Job, node_rank: int) -> None:
-        """Wait until every node's launcher has started."""
-        from torch.distributed import DistError, PrefixStore, TCPStore
+        from torch.distributed import TCPStore
 
         self._node_rank = node_rank
-        self._outcomes: dict[int, Failure | None] = {}
         self.lost_nodes: set[int] = set()
         if node_rank == 0:
-            job, store = host_store(job)
-        self._job = job
-        try:
-            if node_rank > 0:
-                logger.info("Looking for node 0 at %s, port %d.", job.master_addr, job.master_port)
-                store = TCPStore(job.master_addr, job.master_port, timeout=_JOIN_TIMEOUT)
-            self._store = PrefixStore("zerocore.launcher", store)
-            self._join()
-        except DistError:
-            raise RankLostError(
-                f"Cannot reach the launcher on {job.nodes[0].host} at {job.master_addr}, port "
-                f"{job.master_port}. Check that it runs, and --master_addr and --master_port."
-            ) from None
+            job, self._store = host_store(job)
+        else:
+            logger.info("Looking for node 0 at %s, port %d.", job.master_addr, job.master_port)
+            with _reaching_node_0(job):
+                self._store = TCPStore(job.master_addr, job.master_port, timeout=_JOIN_TIMEOUT)
+        self._port = job.master_port
+
+    def run_attempt(self, job: Job) -> Failure | None:
+        """Wait for every node's launcher, run the ranks, and return the job's first failure."""
+        from torch.distributed import PrefixStore
+
+        job = dataclasses.replace(job, master_port=self._port)
+        if self._node_rank == 0 and job.restarts:
+            # The new ranks would take these for their peers' addresses.
+            for key in self._store.list_keys():
+                if not key.startswith(_PREFIX):
+                    self._store.delete_key(key)
+        with _reaching_node_0(job):
+            store = PrefixStore(f"{_PREFIX}{job.restarts}", self._store)
+            peers = _Peers(job, self._node_rank, store)
+        self.lost_nodes = peers.lost_nodes
+        return peers.run()
+
+
+@contextmanager
+def _reaching_node_0(job: Job) -> Iterator[None]:
+    from torch.distributed import DistError
+
+    try:
+        yield
+    except DistError:
+        raise RankLostError(
+            f"Cannot reach the launcher on {job.nodes[0].host} at {job.master_addr}, port "
+            f"{job.master_port}. Check that it runs, and --master_addr and --master_port."
+        ) from None
+
+
+class _Peers:
+    """The launchers during one attempt."""
+
+    def __init__(self, job: Job, node_rank: int, store: "Store") -> None:
+        self._job, self._node_rank, self._store = job, node_rank, store
+        self._outcomes: dict[int, Failure | None] = {}
+        self.lost_nodes: set[int] = set()
+        self._join()
         self._heard = [time.monotonic()] * len(job.nodes)
 
     def run(self) -> Failure | None:
         """Run this node's ranks, and return the first failure of the whole job."""
-        host = self._job.nodes[self._node_rank].host
-        supervisor = Supervisor(self._job.grace_period, f"The launcher on {host}")
+        name = f"The launcher on {self._job.nodes[self._node_rank].host}"
+        supervisor = Supervisor(self._job.grace_period, self._job.save_timeout, name)
         # Two threads, since a call to the store can hang when its host does.
         talk = threading.Thread(target=self._talk, daemon=True)
         watch = threading.Thread(target=self._watch, args=(supervisor,), daemon=True)
@@ -64,11 +104,12 @@ class Peers:
     def _join(self) -> None:
         nodes = self._job.nodes
         sizes = "+".join(str(len(node.slots)) for node in nodes)
+        counts = f"{sizes} ranks and up to {self._job.max_restarts} restarts"
         if self._node_rank == 0:
-            self._store.set("sizes", sizes)
-        if (expected := self._store.get("sizes").decode()) != sizes:
+            self._store.set("counts", counts)
+        if (expected := self._store.get("counts").decode()) != counts:
             raise ConfigError(
-                f"This node counts {sizes} ranks, but node 0 counts {expected}. "
+                f"This node counts {counts}, but node 0 counts {expected}. "
                 "Give every node the same hostfile and flags."
             )
         if self._store.add(f"claims{self._node_rank}", 1) > 1:
@@ -79,13 +120,14 @@ class Peers:
 
         start = time.monotonic()
         remind_at = start + 5
+        patience = _JOIN_TIMEOUT
+        if self._job.restarts:  # All were running a moment ago.
+            patience = timedelta(seconds=self._job.connection_timeout)
         while absent := [
             n.host for i, n in enumerate(nodes) if not self._store.check([f"node{i}"])
         ]:
-            if time.monotonic() > start + _JOIN_TIMEOUT.total_seconds():
-                raise RankLostError(
-                    f"No launcher started on {', '.join(absent)} in {_JOIN_TIMEOUT}."
-                )
+            if time.monotonic() > start + patience.total_seconds():
+                raise RankLostError(f"No launcher started on {', '.join(absent)} in {patience}.")
             if time.monotonic() > remind_at:
                 logger.info("Waiting for the launcher on %s.", ", ".join(absent))
                 remind_at += 60
@@ -144,7 +186,7 @@ class Peers:
 
     def _lose(self, node_rank: int, how: str) -> None:
         summary = f"First failure: the launcher on {self._job.nodes[node_rank].host} {how}."
-        failure = Failure(Blame.OWN, summary, moment=self._heard[node_rank])
+        failure = Failure(Blame.OWN, summary, moment=self._heard[node_rank], is_final=True)
         self.lost_nodes.add(node_rank)
         # With node 0 goes all news of the others.
         for unknown in range(len(self._job.nodes)) if node_rank == 0 else [node_rank]:

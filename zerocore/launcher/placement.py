@@ -45,7 +45,9 @@ def plan_job(options: argparse.Namespace, exports: dict[str, str]) -> Job:
         core_list=options.bind_core_list,
         log_prefix=log_prefix,
         grace_period=options.grace_period,
+        save_timeout=options.save_timeout,
         connection_timeout=options.connection_timeout,
+        max_restarts=options.max_restarts,
     )
 
 

@@ -61,6 +61,8 @@ def rank_environment(
         # torchrun's names, which libraries read too.
         "LOCAL_WORLD_SIZE": local_size,
         "GROUP_RANK": node_rank,
+        "TORCHELASTIC_RESTART_COUNT": job.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": job.max_restarts,
         # The launcher serves the store, so rank 0 is a client like the others.
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "ZEROCORE_STORE_PORT": job.master_port,

@@ -11,8 +11,10 @@ from zerocore.launcher.guard import run_guarded
 from zerocore.launcher.job import Job
 from zerocore.launcher.node import failure_to_start, host_store, run_node
 from zerocore.launcher.outcome import send_outcome
-from zerocore.launcher.peers import Peers
+from zerocore.launcher.peers import Meeting
+from zerocore.launcher.restarts import run_with_restarts
 from zerocore.launcher.schedulers import JOB_VARIABLE
+from zerocore.launcher.ssh import AFTER_SAVES
 from zerocore.launcher.supervisor import Supervisor, conclude
 from zerocore.log import logger
 
@@ -35,18 +37,21 @@ def _run_under_ssh(node_rank: int) -> int:
         job = Job.from_json(stream.readline())
     os.environ.update(job.exports)
     host = job.nodes[node_rank].host
-    supervisor = Supervisor(job.grace_period, f"The launcher on {host}")
+    supervisor = Supervisor(job.grace_period, job.save_timeout, f"The launcher on {host}")
     lost = threading.Event()
 
     def listen() -> None:
         while select.select([lifeline], [], [], job.connection_timeout)[0]:
             if not (message := os.read(lifeline, 1)):
                 break
-            if message[0]:
-                supervisor.request_stop(Failure(Blame.BYSTANDER, "It was stopped."), message[0])
+            after_saves, number = divmod(message[0], AFTER_SAVES)
+            if number:
+                reason = Failure(Blame.BYSTANDER, "It was stopped.")
+                supervisor.request_stop(reason, number, bool(after_saves))
         # A write to a connection that has hung would hang too.
         lost.set()
         logger.disabled = True
+        supervisor.waits_for_saves = False
         supervisor.request_stop(Failure(Blame.OWN, "The connection was lost."))
 
     threading.Thread(target=listen, daemon=True).start()
@@ -65,14 +70,14 @@ def _run_as_task(job: Job, node_rank: int) -> int:
         del os.environ[name]
     os.environ.update(job.exports)
     try:
-        peers = Peers(job, node_rank)
+        meeting = Meeting(job, node_rank)
+        failure = run_with_restarts(job, meeting.run_attempt, is_silent=node_rank > 0)
     except ZerocoreError as error:
         return send_outcome(failure_to_start(job.nodes[node_rank].host, error))
-    failure = peers.run()
     if node_rank == 0:
         return send_outcome(failure)
     # Node 0 speaks for all, and would be killed before it had if another task failed first.
-    return conclude(failure) if 0 in peers.lost_nodes else 0
+    return conclude(failure) if 0 in meeting.lost_nodes else 0
 
 
 def _slurm_node_rank(job: Job) -> int:

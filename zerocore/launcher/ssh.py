@@ -3,7 +3,8 @@
 Note [Lifeline]
 The job travels as a line of JSON on ssh's standard input, so no shell sees the script's arguments
 and no process list shows the exported values. The input then stays open, and carries a byte every
-so often: zero, or a signal to stop the ranks with. A node whose input closes or falls silent stops.
+so often: zero, or a signal to stop the ranks with, plus AFTER_SAVES if no rank has failed. A node
+whose input closes or falls silent stops.
 """
 
 import argparse
@@ -22,7 +23,9 @@ from zerocore.errors import ConfigError
 from zerocore.launcher.exports import startup_variables
 from zerocore.launcher.job import Job
 from zerocore.launcher.outcome import RemoteChild
+from zerocore.launcher.supervisor import Supervisor
 
+AFTER_SAVES = 128
 _PROBES = 5
 
 
@@ -45,9 +48,10 @@ def real_host_name(host: str, options: argparse.Namespace) -> str:
 
 
 class Connection(RemoteChild):
-    def __init__(self, job: Job, node_rank: int, command: list[str]) -> None:
+    def __init__(self, job: Job, node_rank: int, command: list[str], owner: Supervisor) -> None:
         name = f"the connection to {job.nodes[node_rank].host}"
         super().__init__(name, command, stdin=subprocess.PIPE)
+        self._owner = owner
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.Thread(target=self._feed_lifeline, args=(job,), daemon=True).start()
 
@@ -56,7 +60,7 @@ class Connection(RemoteChild):
             super().stop(number)
         elif self.is_running:
             self.stopped = True
-            self._signals.put(number)
+            self._signals.put(number + AFTER_SAVES * self._owner.waits_for_saves)
 
     def _feed_lifeline(self, job: Job) -> None:
         """See Note [Lifeline]."""

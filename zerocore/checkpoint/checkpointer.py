@@ -17,6 +17,7 @@ from zerocore.checkpoint.matching import Matching
 from zerocore.checkpoint.progress import place_in_job
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
+from zerocore.checkpoint.under_way import saving
 from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
 from zerocore.log import is_first_rank, logger
@@ -32,6 +33,7 @@ class Checkpointer:
         self._running_save: SaveHandle | None = None
         self._background: Control | None = None
 
+    @saving()
     def save(
         self,
         save_dir: Folder,
@@ -115,6 +117,7 @@ class Checkpointer:
         self._model.all_gather_params(control.call)
         return str(reader.path), restoration.client_state
 
+    @saving()
     def save_16bit_model(self, save_dir: Folder, save_filename: str, exclude_frozen: bool) -> bool:
         zero = self._run.config.zero_optimization
         if zero.stage == 3 and not zero.stage3_gather_16bit_weights_on_model_save:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from zerocore.checkpoint import folder
 from zerocore.checkpoint.manifest import MANIFEST, Manifest
+from zerocore.checkpoint.under_way import saving
 from zerocore.checkpoint.writer import Contents, Slice, join, write_slices
 from zerocore.comm.control import Control
 from zerocore.errors import CheckpointError
@@ -43,6 +44,7 @@ class Destination:
         return folder.tag_folder(self.root, self.tag)
 
 
+@saving()
 def commit(control: Control, destination: Destination, slices: Iterable[Slice]) -> None:
     """Write and publish a checkpoint. If this raises, it does on all ranks."""
     keeper = _Keeper(destination, control.rank)

@@ -53,7 +53,7 @@ NAMES = {
     "deepspeed.checkpoint.utils": _from("compat.helpers", "clone_tensors_for_torch_save"),
     "deepspeed.launcher.runner": {
         **_from("launcher.exports", DEEPSPEED_ENVIRONMENT_NAME="ENVIRONMENT_FILE"),
-        **_from("cli.main", "main"),
+        **_from("cli.main", main="run_or_exit"),
     },
     "deepspeed.moe.layer": _from("compat.refused", "MoE"),
     "deepspeed.moe.utils": _from(

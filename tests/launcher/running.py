@@ -113,4 +113,7 @@ class Launches:
     def close(self):
         for process in self._known:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+                family = [process, *process.children(recursive=True)]  # torchrun's outlive it.
+                for member in family:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()

@@ -127,7 +127,9 @@ ELASTIC = """
             engine.save_checkpoint("saved")
             publish(f"step{steps}-{rank}", [engine.world_size, model.weight.tolist()])
             assert (steps, rank) != (4, 1), "a failure"
-            steps == 8 or await_file("never")
+            while steps < 8:  # Until torchrun ends this rank, or a peer has gone.
+                torch.distributed.barrier()
+                time.sleep(0.1)
 """
 
 

@@ -23,6 +23,9 @@ def main(argv: list[str]) -> int:
         parser.error("name a command, as in `zerocore exec -- accelerate launch train.py`")
 
     environment = with_alias(os.environ)
+    # torchrun's elastic rendezvous would keep one store through all restarts. Ranks then find the
+    # addresses of those before them, and a node that joins is never told where the store is.
+    environment.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

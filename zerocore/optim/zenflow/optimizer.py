@@ -57,11 +57,10 @@ class ZenFlow(ShardOptimizer):
         self.state_dicts = StateDicts(model.module)
 
     def update(self, multiplier: float) -> None:
-        with self.model.order.lock:  # Or a peer that is through could ask before this rank is.
-            self._check_worker()
-            self.state_dicts.release_copies()
-            with self._changing_state():
-                self._update(multiplier)
+        self._check_worker()
+        self.state_dicts.release_copies()
+        with self._changing_state():
+            self._update(multiplier)
 
     def _update(self, multiplier: float) -> None:
         position, settings = self.position, self._settings()

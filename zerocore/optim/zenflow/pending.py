@@ -23,6 +23,7 @@ from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.order import Order
@@ -45,7 +46,7 @@ class _Question(NamedTuple):
 
     is_exit: bool
     bucket: tuple[int, ...] = ()  # Its key.
-    size: int = 0  # How many ranks share the bucket.
+    size: int = 0  # How many ranks must ask for the answers to travel between the devices.
     is_overdue: bool = False  # Whether the rank that exits has waited long enough.
     settings: tuple[tuple[Any, ...], ...] = ()  # The asker's, since a peer's scheduler may lag.
 
@@ -74,7 +75,7 @@ class PendingUpdates:
         self._asked: _Question | None = None  # Until it has been answered.
         self._is_exiting = self._have_parted = False
         self._task = f"pending updates {order.next_serial()}"
-        order.register_question(self._task, self._answer, self._may_be_asked)
+        order.register_question(self._task, self._answer)
         reference, pid = weakref.ref(self), os.getpid()
 
         def at_exit() -> None:
@@ -93,8 +94,9 @@ class PendingUpdates:
         answer, reason = self._answers.get(bucket), "The host's update has failed on some rank."
         if answer is None or answer.settings not in (None, settings):
             self._answers.pop(bucket, None)
+            size = bucket.group.size if dist.is_initialized() else 0
             try:
-                self._ask(_Question(False, bucket.key[:], bucket.group.size))
+                self._ask(_Question(False, bucket.key[:], size))
             except (RankLostError, UsageError) as error:
                 reason = f"{error} To avoid this, call engine.flush() on all ranks beforehand."
         if (answer := self._answers.get(bucket)) is None:
@@ -115,13 +117,13 @@ class PendingUpdates:
         """Let go of the buckets."""
         self._answers, self._buckets = {}, {}
 
-    def _may_be_asked(self) -> bool:
-        return self._has_any()
-
     def _ask(self, question: _Question) -> None:
         self._asked = question = question._replace(settings=tuple(map(astuple, self._settings())))
         try:
             while self._asked is not None:
+                if not dist.is_initialized():  # This rank's responder has ended, and cannot call.
+                    with suppress(RuntimeError):  # Nor is the store there, once rank 0 has gone.
+                        self._order.call_for_peers(self._order.channel.rounds + 1)
                 self._order.ask(self._task, "exit" if question.is_exit else CALL, tuple(question))
         finally:
             self._asked = None

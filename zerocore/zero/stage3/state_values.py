@@ -53,7 +53,9 @@ class _Source:
             with bucket.passes.reading():
                 flat = bucket.gather().to("cpu", copy=True)
             self._held = bucket, _state_of(bucket), flat
-        return bucket.plan.view(flat, fragment.index).clone()
+        value = bucket.plan.view(flat, fragment.index).clone()
+        optimizer = bucket.model.optimizer if bucket.model and fragment.info.is_trained else None
+        return value if optimizer is None else optimizer.with_pending(fragment, value)
 
 
 def _state_of(bucket: Bucket) -> list[int]:

@@ -126,5 +126,5 @@ def test_a_model_saved_under_zenflow_has_every_step(clients, llama, tmp_path, st
     config["zero_optimization"]["zenflow"] = {"update_interval": 3, "overlap_step": True}
     clients("trainer.save_with_zenflow", llama, config, tmp_path, lora)
     saved = {file.parent.name: load_file(file) for file in tmp_path.glob("*/*.safetensors")}
-    for name in ["trainer", "alone"] if stage < 3 else ["trainer"]:
+    for name in ("trainer", "alone"):
         torch.testing.assert_close(saved[name], saved["flushed"], rtol=0, atol=0)

@@ -98,15 +98,19 @@ def test_some_ranks_read_while_the_others_do_something_else(ranks, readers, same
     ranks(3).run(check)
 
 
-def test_stage_3_has_them_in_persistent_and_gathered_parameters(ranks):
+@pytest.mark.parametrize("same_host", [True, False])
+def test_stage_3_has_them_in_sharded_persistent_and_gathered_parameters(ranks, same_host):
     def check():
-        config = zenflow_config(3)
+        config = zenflow_config(3, same_host_transport=same_host)
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 80
         with pair_for(config) as pair:
             for step in range(MID_WINDOW):
                 pair.step(gradients_at(step))
             model = pair.engine.module
             persistent = model.state_dict()["tall"].clone()
+            if dist.get_rank() == 1:
+                torch.save(model.state_dict(), file := io.BytesIO())
+            dist.barrier()
             with zerocore.zero.GatheredParameters(model.parameters()):
                 gathered = cloned(model.state_dict()) if dist.get_rank() == 1 else None
             pair.flush()
@@ -114,6 +118,8 @@ def test_stage_3_has_them_in_persistent_and_gathered_parameters(ranks):
             torch.testing.assert_close(persistent, flushed["tall"], **EXACT)
             if gathered:
                 torch.testing.assert_close(gathered, flushed, **EXACT)
+                saved = dict(torch.load(io.BytesIO(file.getvalue())))
+                torch.testing.assert_close(saved, flushed, check_device=False, **EXACT)
 
     ranks(2).run(check)
 

@@ -71,7 +71,7 @@ def save_with_zenflow(folder, config, save_to, lora):
     trainer = trainer_for(folder, config, lora, lr_scheduler_type="constant")
     trainer.train()
     trainer.save_model(save_to / "trainer")
-    if dist.get_rank() == 0 and config["zero_optimization"]["stage"] < 3:
+    if dist.get_rank() == 0:
         trainer.model.save_pretrained(save_to / "alone")
     dist.barrier()
     trainer.model_wrapped.flush()

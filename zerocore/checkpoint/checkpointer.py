@@ -16,6 +16,7 @@ from zerocore.checkpoint.model_folder import write_state_dict
 from zerocore.checkpoint.progress import place_in_job, position_of
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
+from zerocore.checkpoint.under_way import saving
 from zerocore.comm.control import Control
 from zerocore.comm.world import Ranks
 from zerocore.errors import CheckpointError, RankMismatchError, UsageError
@@ -38,6 +39,7 @@ class Checkpointer:
         """Remember where the run stands, for a save that interrupts the next window."""
         self._last_update = position_of(self._run)
 
+    @saving()
     def save(
         self,
         save_dir: Folder,
@@ -105,6 +107,7 @@ class Checkpointer:
         with reader.keeping_files_open():
             return str(reader.path), self._restore(control, reader, options)
 
+    @saving()
     def save_16bit_model(self, save_dir: Folder, save_filename: str, exclude_frozen: bool) -> bool:
         zero = self._run.config.zero_optimization
         if zero.stage == 3 and not zero.stage3_gather_16bit_weights_on_model_save:

@@ -48,7 +48,9 @@ def _read(parameter: nn.Parameter) -> torch.Tensor:
     bucket = fragment.bucket
     with bucket.passes.reading():
         output = scheduler.read_ahead.gather(bucket, [fragment.index])
-        return bucket.plan.view(output, fragment.index).to("cpu", copy=True)
+        value = bucket.plan.view(output, fragment.index).to("cpu", copy=True)
+    optimizer = bucket.model.optimizer if bucket.model and fragment.info.is_trained else None
+    return value if optimizer is None else optimizer.with_pending(fragment, value)
 
 
 class _GatheredOnWrite(torch.UntypedStorage):

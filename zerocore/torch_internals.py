@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -147,6 +148,12 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def is_being_compiled() -> bool:
     """Whether the compiler is at work on this thread, be it tracing or looking at inputs."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def break_graph_if_tracing(caller: CodeType, why: str) -> None:
+    """In a tensor's property: if the compiler reads it for the traced code, have Python run that."""
+    if caller.co_name == "dynamic_getattr" and is_being_compiled():
+        raise torch._dynamo.exc.Unsupported(why)
 
 
 def has_views(tensor: torch.Tensor) -> bool:

@@ -71,7 +71,7 @@ class TrainState:
         try:
             self.skip_watch.observe(verdict, self.model, self.global_steps)
             if verdict.apply:
-                with stepping(self.optimizer):
+                with stepping(self.optimizer, verdict.multiplier):
                     self.optimizer.update(verdict.multiplier)
                     self.model.note_update(self.model.used_fragments())
                     self.model.all_gather_params("step", overlap=True)

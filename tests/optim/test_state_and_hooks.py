@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import zerocore
@@ -12,6 +13,8 @@ from tests import parity
 from tests.checkpoint.runs import BF16, assert_same
 from tests.optim.odd_optimizers import SignMomentum
 from tests.parity import Net, adamw, config_for, engine_for, plain_loss, seeded, sgd
+from tests.scripts.gradient_edits import clip_value, drop_and_assign, read_elements, read_norms
+from tests.scripts.playing import check_script
 from zerocore.errors import UsageError
 from zerocore.optim.adam import ShardAdam
 
@@ -124,3 +127,27 @@ def test_step_hooks_run_once_on_whole_weights(ranks, kind, config):
         engine.destroy()
 
     ranks(2).run(check)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [*((kind, config) for kind, _, config in RUNS), (SignMomentum, config_for(0))],
+)
+def test_step_hooks_read_and_edit_the_clipped_gradient(ranks, kind, config):
+    def script(run):
+        def hook(act):
+            return lambda *_: act(run)
+
+        def before(run):
+            read_norms(run)
+            clip_value(run)
+            drop_and_assign(run)
+
+        with run.optimizer.register_step_pre_hook(hook(before)):
+            run.train(2)
+        if dist.get_rank() == 0:
+            run.optimizer.register_step_pre_hook(hook(read_elements))
+            run.optimizer.register_step_post_hook(hook(read_norms))
+        run.train(2)
+
+    ranks(3).run(check_script, script, config | {"gradient_clipping": 0.1}, kind)

@@ -66,8 +66,9 @@ class Plain(Player):
     def step(self):
         if self.is_boundary:
             listed = [each for group in self.optimizer.param_groups for each in group["params"]]
-            self.log(nn.utils.clip_grad_norm_(listed, self.clipping or 1e30))
+            norm = nn.utils.clip_grad_norm_(listed, self.clipping or 1e30)
             self.optimizer.step()
+            self.log(norm)
             self.optimizer.zero_grad()
         self.index += 1
 

@@ -394,3 +394,17 @@ def test_edits_go_with_the_gradient_that_is_dropped(ranks, size):
         run.train(2)
 
     ranks(size).run(check_script, script, config_for(2))
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_compiled_code_sees_and_edits_gradients(ranks, stage):
+    def script(run):
+        @torch.compile(backend="eager")
+        def clip(parameters):
+            norm = nn.utils.clip_grad_norm_(parameters, 0.01)
+            parameters[0].grad = None
+            return norm
+
+        run.train(2, lambda: run.log(clip(list(run.model.head.parameters()))))
+
+    ranks(2).run(check_script, script, config_for(stage))

@@ -21,7 +21,8 @@ class ElementwiseAdapter(ShardOptimizer):
         everything = [fragment for fragments in by_group for fragment in fragments]
         if not everything:
             return
-        gradients = [fragment.grad.to(fragment.master.dtype) for fragment in everything]
+        keeps = self.model.has_step_hooks  # One may read the gradients afterwards.
+        gradients = [each.grad.to(each.master.dtype, copy=keeps) for each in everything]
         if multiplier != 1:
             ops_for(gradients[0].device).scale(gradients, multiplier)
 

@@ -1,7 +1,7 @@
 """The hooks of the script's optimizer: running its own, and adding those that guard it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -28,20 +28,21 @@ def guard(source: torch.optim.Optimizer, undo: ExitStack) -> None:
 
 
 @contextmanager
-def stepping(optimizer: ShardOptimizer) -> Iterator[None]:
-    """A block that counts as one call of `step`, so that its hooks see whole, current weights."""
+def stepping(optimizer: ShardOptimizer, multiplier: float) -> Iterator[None]:
+    """A block that counts as one call of `step`. Its hooks see current weights and gradients."""
     source, model, hooks = optimizer.source, optimizer.model, step_hooks(optimizer.source)
+    before, after = optimizer.script_hooks()
 
-    def run(chosen: list[dict[int, Any]]) -> bool:
-        own = [hook for each in chosen for hook in each.values() if hook is not forbid_direct_step]
-        for hook in own:
+    def run(chosen: list[Callable[..., Any]]) -> None:
+        for hook in chosen:
             hook(source, (source,), {})
-        return bool(own)
+        model.reducer.flush()
+        model.order.barrier("step")  # A peer's hook may be reading this rank's shards.
+        model.reducer.drain()
 
-    has_run = run(hooks[:2])
-    if model.stage == 3 and model.shares_memory:  # A peer's hook may be reading this rank's shards.
-        model.order.barrier("step")
-    if has_run:
+    if model.has_step_hooks:
+        model.reducer.show_clipped(multiplier)
+        run(before)
         model.adopt_edits()
     optimizer.adopt_state_edits()
     silenced = [dict(each) for each in hooks]
@@ -53,7 +54,8 @@ def stepping(optimizer: ShardOptimizer) -> Iterator[None]:
         for each, contents in zip(hooks, silenced, strict=True):
             each.update(contents)
         optimizer.show_state()
-    run(hooks[2:])
+    if model.has_step_hooks:
+        run(after)
 
 
 def forbid_direct_step(*_: Any) -> NoReturn:

@@ -72,6 +72,7 @@ class ShardedModel:
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
+        self.has_step_hooks = False  # On any rank, as of `complete_gradients`.
         self._attachments = ExitStack()
 
         control = world_control("initialize")
@@ -115,9 +116,11 @@ class ShardedModel:
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        are_alike = check_same_edits(
-            self.order, self.trained_buckets, "step", self.shared_buffers.digest()
-        )
+        has_hooks = self.optimizer is not None and any(self.optimizer.script_hooks())
+        along = self.shared_buffers.digest(), has_hooks
+        if not (are_alike := check_same_edits(self.order, self.trained_buckets, "step", along)):
+            has_hooks = any(self.order.all_gather_number("step", has_hooks))
+        self.has_step_hooks = has_hooks
         self.reducer.drain()
         self.shared_buffers.share_changes(self.collectives, "step", are_alike)
         self.adopt_edits()

@@ -10,6 +10,7 @@ import torch
 
 from zerocore.errors import UsageError
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
+from zerocore.torch_internals import step_hooks
 from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.state_view import StateView, plain_state
@@ -60,6 +61,11 @@ class ShardOptimizer(ABC):
     @abstractmethod
     def update(self, multiplier: float) -> None:
         """Step each used fragment on `multiplier` times its gradient, and write its weight."""
+
+    def script_hooks(self) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+        """The script's hooks that run before `source.step`, and those that run after it."""
+        hooks = [list(filter(_is_the_scripts, each.values())) for each in step_hooks(self.source)]
+        return hooks[0] + hooks[1], hooks[2] + hooks[3]
 
     def owner_of(self, fragment: Fragment) -> int | None:
         """The one rank that has all of the parameter's state. None if each has its fragment's."""
@@ -211,3 +217,7 @@ def write_master(fragment: Fragment, values: torch.Tensor) -> None:
         master.copy_(values)
         if fragment.weight is not None:
             fragment.weight.copy_(master)
+
+
+def _is_the_scripts(hook: Callable[..., Any]) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("zerocore.")

@@ -19,7 +19,7 @@ _ROUNDING = 1e-5  # Some kernels give the same edit other last bits on each rank
 
 
 def check_same_edits(
-    order: Order, buckets: Sequence[Bucket], call: str, along: float = 0.0
+    order: Order, buckets: Sequence[Bucket], call: str, along: tuple[float, ...] = ()
 ) -> bool:
     """A barrier, which raises on all ranks if their copies of a trained parameter differ.
 

@@ -184,7 +184,9 @@ class WholeAdapter(ShardOptimizer):
 
     def _gradients(self, multiplier: float) -> Tensors:
         wholes = self._gather(lambda fragment: fragment.grad, every=False)
-        wholes = {each: flat.to(each.master.dtype) for each, flat in wholes.items()}
+        for fragment, flat in wholes.items():  # A hook may read the shards afterwards.
+            keeps = self.model.has_step_hooks and fragment not in self._exchange.owners
+            wholes[fragment] = flat.to(fragment.master.dtype, copy=keeps)
         if wholes and multiplier != 1:
             ops_for(next(iter(wholes.values())).device).scale(list(wholes.values()), multiplier)
         return wholes

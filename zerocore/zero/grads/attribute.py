@@ -5,7 +5,8 @@ Note [The grad property]
 Autograd's own `.grad` is empty once a gradient has left for its reduce-scatter. To put something
 back after each backward would cost every script time for each parameter. So while an engine trains,
 `nn.Parameter.grad` is a property, which asks the parameter's owner. Autograd does not pass through
-it, and hooks, the compiler and other models' parameters get autograd's own.
+it, and hooks and other models' parameters get autograd's own. So does the compiler when it inspects
+its inputs, but compiled code that uses `.grad` breaks its graph there.
 """
 
 import inspect
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 from zerocore.torch_internals import (
+    break_graph_if_tracing,
     get_grad,
     is_being_compiled,
     module_conversion,
@@ -67,13 +69,15 @@ def is_claimed_by(parameter: nn.Parameter, owner: GradientOwner) -> bool:
 
 
 def _owner_of(parameter: nn.Parameter) -> GradientOwner | None:
-    owner = _owners.get(id(parameter))
-    return None if owner is None or backward_pass.is_running or is_being_compiled() else owner
+    return None if backward_pass.is_running else _owners.get(id(parameter))
 
 
 @never_a_graph()
 def _get(parameter: nn.Parameter) -> torch.Tensor | None:
     if (owner := _owner_of(parameter)) is None or (caller := sys._getframe(1).f_code) is _CONVERT:
+        return get_grad(parameter)
+    if is_being_compiled():
+        break_graph_if_tracing(caller, "An engine's gradients cannot be part of a graph.")
         return get_grad(parameter)
     if caller in _ZERO_GRAD:
         owner.zero_grad(parameter)
@@ -83,7 +87,7 @@ def _get(parameter: nn.Parameter) -> torch.Tensor | None:
 
 @never_a_graph()
 def _set(parameter: nn.Parameter, value: torch.Tensor | None = None) -> None:
-    if (owner := _owner_of(parameter)) is None:
+    if (owner := _owner_of(parameter)) is None or is_being_compiled():
         set_grad(parameter, value)
     else:
         owner.set(parameter, value)

@@ -154,7 +154,7 @@ class Questions:
         if (buckets := self._groups.get(question.group)) is None:
             return None
         reducer.drain()
-        edits, scale = self._edits_of(buckets), reducer.loss_scale.scale
+        edits, scale = self._edits_of(buckets), reducer.scale
 
         def value(fragment: Fragment) -> torch.Tensor:
             return edits.value(fragment, question.progress, scale)

@@ -54,6 +54,7 @@ class Reducer:
         self.reached_boundary = False  # Whether the last backward was its window's last.
         self.is_unreduced = False  # Whether it has left gradients in the ranks' local sums.
         self.reduces_each_backward = zero.stage >= 2
+        self._multiplier: float | None = None  # The verdict's, during an update.
         self._accumulation = accumulation
         self._most_in_flight = 1 if zero.overlap_comm else 0
         self._last_share: float | None = None
@@ -94,6 +95,11 @@ class Reducer:
     def last_share(self) -> float:
         """What the last backward's gradients were multiplied by, before dividing by the ranks."""
         return self._last_share or 1 / self._accumulation.steps
+
+    @property
+    def scale(self) -> float:
+        """What the shards hold, divided by what the script sees."""
+        return 1 / self._multiplier if self._multiplier else self.loss_scale.scale
 
     def has_gradients(self) -> bool:
         """Whether there are any that no update has used."""
@@ -206,10 +212,16 @@ class Reducer:
 
     # The script's own changes
 
+    def show_clipped(self, multiplier: float) -> None:
+        """Until `clear`, show the gradients as the update takes them."""
+        with self.order.lock:
+            self._multiplier = multiplier
+            self.visible.shards_change()
+
     def add_own(self, fragment: Fragment, gradient: torch.Tensor) -> None:
         """Take a gradient that the script has computed on this rank, to be averaged."""
         local, plan = fragment.bucket.local_grads, fragment.bucket.plan
-        factor = self.loss_scale.scale / plan.placement.divisor
+        factor = self.scale / plan.placement.divisor
         flat = fragment.info.flatten(gradient).to(plan.master_dtype) * factor
         summed = local.summed_part(fragment.index)
         local.restore(fragment.index, flat if summed is None else flat + summed)
@@ -256,6 +268,7 @@ class Reducer:
         self.clear_shards()
         self._discard_unsent()
         self.visible.clear()
+        self._multiplier = None
 
     def used_fragments(self) -> Iterator[Fragment]:
         """The fragments that have a gradient."""

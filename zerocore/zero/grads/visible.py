@@ -245,13 +245,13 @@ class VisibleGradients:
         self._reducer.drain()
         with torch.no_grad(), torch.inference_mode(False):
             for edits in self.questions.edits.values():
-                edits.apply(self._reducer.loss_scale.scale)
+                edits.apply(self._reducer.scale)
         self.questions.forget_edits()
 
     @torch.inference_mode(False)
     def _whole_on_this_rank(self, fragment: Fragment) -> torch.Tensor | None:
         """A view of the shard where that will do, and otherwise a copy."""
-        info, scale = fragment.info, self._reducer.loss_scale.scale
+        info, scale = fragment.info, self._reducer.scale
         if self._sees_own:
             if (own := fragment.bucket.local_grads.summed_part(fragment.index)) is None:
                 return None

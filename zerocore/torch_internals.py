@@ -243,6 +243,15 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Callable[...,
     return [_global_optimizer_pre_hooks, before, after, _global_optimizer_post_hooks]
 
 
+def replaced_step(optimizer: torch.optim.Optimizer) -> Any:
+    """The function that was assigned to the object's `step`, if any. A scheduler's is left out."""
+    step = vars(optimizer).get("step")
+    if hasattr(step, "_wrapped_by_lr_sched"):
+        step = getattr(step, "__wrapped__", step)
+    step = getattr(step, "__func__", step)
+    return None if any(vars(kind).get("step") is step for kind in type(optimizer).__mro__) else step
+
+
 def can_have_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch's constructor has run, which some wrappers leave out."""
     return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")

@@ -252,8 +252,6 @@ def test_a_dropped_engine_hands_over_its_optimizer_state(ranks, stages):
             )[0]
             train_engine(engine, plain_loss, 2)
             assert_same_weights(model, reference)
-            with pytest.raises(UsageError, match="holds this optimizer's state"):
-                optimizer.load_state_dict(plain.state_dict())
             del engine
             gc.collect()
 

@@ -2,6 +2,9 @@
 
 import collections
 import copy
+import functools
+import io
+import types
 
 import pytest
 import torch
@@ -15,7 +18,8 @@ from tests.optim.odd_optimizers import SignMomentum
 from tests.parity import Net, adamw, config_for, engine_for, plain_loss, seeded, sgd
 from tests.scripts.gradient_edits import clip_value, drop_and_assign, read_elements, read_norms
 from tests.scripts.playing import check_script
-from zerocore.errors import UsageError
+from tests.scripts.random_scripts import add_block
+from zerocore.errors import UsageError, ZerocoreError
 from zerocore.optim.adam import ShardAdam
 
 RUNS = [
@@ -49,7 +53,13 @@ def edits(key):
                 state["step"].zero_()
         optimizer.state[model.stem.weight][key] = torch.arange(64.0).view(8, 8) / 64
 
-    return [scale, clear, replace, assign, remove_some]
+    def through_data(optimizer, model):
+        for state in optimizer.state.values():
+            state[key].data = state[key] / 2
+            if "step" in state:
+                state["step"].data.add_(3)
+
+    return [scale, clear, through_data, replace, assign, remove_some]
 
 
 @pytest.mark.parametrize(("kind", "key", "config"), RUNS)
@@ -151,3 +161,114 @@ def test_step_hooks_read_and_edit_the_clipped_gradient(ranks, kind, config):
         run.train(2)
 
     ranks(3).run(check_script, script, config | {"gradient_clipping": 0.1}, kind)
+
+
+def test_a_dict_that_was_assigned_does_not_come_back_in_a_rebuild(ranks):
+    def script(run):
+        run.train(1)
+        run.optimizer.state = copy.copy(run.optimizer.state)
+        run.train(2)
+        add_block(run)
+        run.train(1)
+
+    ranks(2).run(check_script, script, config_for(0), adamw)
+
+
+def through_a_file(state_dict):
+    torch.save(state_dict, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(("kind", "config"), [(kind, config) for kind, _, config in RUNS])
+def test_the_scripts_own_optimizer_loads_its_state_dict_and_pytorchs(ranks, kind, config):
+    def script(run):
+        other = seeded(Net)
+        parity.train_reference(other, plain_loss, theirs := kind(other.parameters()), 1)
+        run.train(2)
+        for saved in (through_a_file(run.optimizer.state_dict()), theirs.state_dict()):
+            run.optimizer.param_groups[0]["lr"] = 0.02
+            run.train(1)
+            run.optimizer.load_state_dict(saved)
+            run.train(2)
+
+    ranks(3).run(check_script, script, config, kind)
+
+
+@pytest.mark.parametrize("kind", [adamw, torch.optim.Adafactor])
+def test_one_ranks_share_does_not_pass_for_the_whole_state(ranks, kind):
+    def check():
+        refusal = pytest.raises(UsageError, match="only one rank's share")
+        with engine_for(seeded(Net), config_for(2), kind) as engine:
+            parity.train_engine(engine, plain_loss, 1)
+            dist.all_gather_object(shares := [None] * 2, engine.optimizer.optimizer.state_dict())
+            with refusal:
+                engine.optimizer.load_state_dict(shares[1 - dist.get_rank()])
+        optimizer = kind((model := Net()).parameters())
+        optimizer.load_state_dict(shares[0])
+        with pytest.raises(ZerocoreError, match="only one rank's share"):
+            zerocore.initialize(model=model, optimizer=optimizer, config=config_for(2))
+
+    ranks(2).run(check)
+
+
+def maximize(optimizer):
+    optimizer.param_groups[0]["maximize"] = True
+
+
+def clamp_after_each_step(optimizer):
+    """As pruning libraries replace `step`."""
+    original = optimizer.step
+
+    @functools.wraps(type(optimizer).step)
+    def step(self):
+        original()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.clamp_(-0.2, 0.2)
+
+    optimizer.step = types.MethodType(step, optimizer)
+
+
+@pytest.mark.parametrize("change", [maximize, clamp_after_each_step])
+def test_adam_leaves_the_fused_op_when_it_is_changed(ranks, change):
+    def script(run):
+        torch.optim.lr_scheduler.StepLR(run.optimizer, 9)
+        run.train(2)
+        if hasattr(run, "engine"):
+            assert isinstance(run.engine.train_state.optimizer, ShardAdam)
+        change(run.optimizer)
+        run.train(2)
+
+    ranks(2).run(check_script, script, config_for(3), adamw)
+
+
+@pytest.mark.parametrize("moments", ["fp32", "bf16"])
+def test_checkpoints_move_between_fused_adam_and_its_own_step(ranks, tmp_path, moments):
+    def changed(change):
+        def make(parameters):
+            change(optimizer := adamw(parameters))
+            return optimizer
+
+        return make
+
+    def resumed(kind, config):
+        with engine_for(Net(), config, kind) as engine:
+            engine.load_checkpoint(tmp_path)
+            parity.train_engine(engine, plain_loss, 1)
+            return parity.full_weights(engine.module)
+
+    def save(kind, config):
+        with engine_for(seeded(Net), config, kind) as engine:
+            parity.train_engine(engine, plain_loss, 2)
+            engine.save_checkpoint(tmp_path)
+
+    def check():
+        plain = config_for(2)
+        save(adamw, config_for(2, data_types={"optimizer_state_dtype": moments}))
+        expected = resumed(adamw, plain)
+        torch.testing.assert_close(resumed(changed(maximize), plain), expected)  # As it was saved.
+        clamped = {name: weight.clamp(-0.2, 0.2) for name, weight in expected.items()}
+        torch.testing.assert_close(resumed(changed(clamp_after_each_step), plain), clamped)
+        save(changed(maximize), plain)
+        torch.testing.assert_close(resumed(adamw, plain), resumed(changed(maximize), plain))
+
+    ranks(2).run(check)

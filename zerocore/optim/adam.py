@@ -11,6 +11,7 @@ from zerocore.config.rules import BF16_STATE_KEYS
 from zerocore.errors import ConfigError
 from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import AdamSegment, AdamSettings, SplitMaster, ops_for
+from zerocore.torch_internals import replaced_step
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.params import Fragment
 from zerocore.zero.plan import moment_dtype
@@ -65,6 +66,7 @@ def is_fusable(optimizer: torch.optim.Optimizer) -> bool:
     return (
         isinstance(optimizer, torch.optim.Adam)
         and _step_owner(type(optimizer)) in known
+        and not replaced_step(optimizer)
         and not any(group["amsgrad"] or group["maximize"] for group in optimizer.param_groups)
     )
 
@@ -74,6 +76,12 @@ def _step_owner(kind: type) -> type:
     step = inspect.unwrap(kind.step)  # type: ignore[attr-defined]
     owners = [each for each in kind.__mro__ if "step" in vars(each)]
     return next(each for each in reversed(owners) if inspect.unwrap(vars(each)["step"]) is step)
+
+
+def give_step_as_tensor(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """`ShardAdam` counts in an int, which Adam's own `step` does not take."""
+    if isinstance(optimizer, torch.optim.Adam) and isinstance(state.get("step"), int):
+        state["step"] = torch.tensor(float(state["step"]), device="cpu")
 
 
 def can_quantize_state(optimizer: torch.optim.Optimizer, config: Config) -> bool:

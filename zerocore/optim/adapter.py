@@ -9,6 +9,7 @@ import torch
 from torch import optim
 
 from zerocore.op_builder import ops_for
+from zerocore.optim.adam import give_step_as_tensor
 from zerocore.zero.optimizer import ShardOptimizer, writing_masters
 from zerocore.zero.params import Fragment
 
@@ -42,8 +43,7 @@ class ElementwiseAdapter(ShardOptimizer):
             # Some versions of torch make this state only in the constructor.
             start = self.source.defaults["initial_accumulator_value"]
             state.update(step=torch.tensor(0.0), sum=torch.full_like(fragment.master, start))
-        if isinstance(self.source, optim.Adam) and isinstance(state.get("step"), int):
-            state["step"] = torch.tensor(float(state["step"]))  # From ShardAdam.
+        give_step_as_tensor(self.source, state)
         return state
 
 

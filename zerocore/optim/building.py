@@ -8,7 +8,7 @@ from torch import nn
 
 from zerocore.config import Config
 from zerocore.errors import ConfigError
-from zerocore.optim import zenflow
+from zerocore.optim import state_dicts, zenflow
 from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, check_state_dtypes, is_fusable
 from zerocore.optim.adapter import ElementwiseAdapter
 from zerocore.optim.engine_optimizer import EngineOptimizer
@@ -21,6 +21,7 @@ from zerocore.optim.schedules import build_scheduler
 from zerocore.optim.whole.family import check_inner_optimizers
 from zerocore.optim.whole.methods import wrap_methods
 from zerocore.optim.whole.optimizer import WholeAdapter
+from zerocore.torch_internals import replaced_step
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.plan import BucketPlan, declare_buffers
@@ -76,6 +77,7 @@ class OptimizerFactory:
 
     def check_optimizer(self) -> None:
         """Refuse an optimizer that cannot run on fragments."""
+        state_dicts.check_share(self.source, self.source.param_groups)
         check_state_dtypes(self.source, self._config)
         if is_fusable(self.source):
             return
@@ -114,10 +116,16 @@ class OptimizerFactory:
             undo.callback(self._worker.close)
         return zenflow.ZenFlow(source, model, self._zenflow, self._worker, self._steps_per_epoch())
 
+    def find_change(self, built: ShardOptimizer) -> str | None:
+        """Why that no longer does what the optimizer's own `step` would, in words."""
+        if type(built) is WholeAdapter or self._kind() in (type(built), ShardAdam):
+            return None
+        return "the optimizer's `step`, amsgrad or maximize was changed"
+
     def _kind(self) -> type[ShardOptimizer]:
         if is_fusable(self.source):
             return ShardAdam
-        if type(self.source) is Muon:
+        if type(self.source) is Muon and not replaced_step(self.source):
             return ShardMuon
         return ElementwiseAdapter if is_elementwise(self.source) else WholeAdapter
 

@@ -76,6 +76,9 @@ class EngineOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what `state_dict` returned on this rank, master weights included. Collective."""
+        if "state" in state_dict:  # It is in torch's form.
+            self.optimizer.load_state_dict(state_dict)
+            return
         model, saved = self._model, state_dict.get("pieces", {})
         model.follow_changes()
         shards = self._shards

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from zerocore.errors import UsageError
-from zerocore.log import warn_once
+from zerocore.optim import state_dicts
 from zerocore.torch_internals import can_have_hooks, mark_as_stepped, step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.state_view import StateView, plain_state
@@ -22,8 +22,7 @@ def guard(source: torch.optim.Optimizer, undo: ExitStack) -> None:
         torch.optim.Optimizer.__setstate__(source, made)
     mark_as_stepped(source)
     undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
-    undo.enter_context(source.register_load_state_dict_pre_hook(_forbid_direct_load))
-    undo.enter_context(source.register_state_dict_pre_hook(_warn_of_partial_state))
+    state_dicts.install(source, undo)
     undo.callback(_remove_view, source)
 
 
@@ -44,6 +43,7 @@ def stepping(optimizer: ShardOptimizer, multiplier: float) -> Iterator[None]:
         model.reducer.show_clipped(multiplier)
         run(before)
         model.adopt_edits()
+    state_dicts.check_share(source, source.param_groups)  # Some classes load without hooks.
     optimizer.adopt_state_edits()
     silenced = [dict(each) for each in hooks]
     for each in hooks:
@@ -63,20 +63,6 @@ def forbid_direct_step(*_: Any) -> NoReturn:
     raise UsageError(
         "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
         "Call engine.step() in place of optimizer.step()."
-    )
-
-
-def _forbid_direct_load(*_: Any) -> NoReturn:
-    raise UsageError(
-        "The engine holds this optimizer's state, in shards. Load it before `initialize`, or use "
-        "engine.load_checkpoint or engine.optimizer.load_state_dict."
-    )
-
-
-def _warn_of_partial_state(*_: Any) -> None:
-    warn_once(
-        "Your optimizer's state_dict() has only this rank's share of the state, and no master "
-        "weights. Use engine.save_checkpoint or engine.optimizer.state_dict()."
     )
 
 

@@ -10,6 +10,7 @@ from torch import optim
 from zerocore.errors import UnsupportedError
 from zerocore.optim.adam import FusedAdam
 from zerocore.optim.lion import Lion
+from zerocore.torch_internals import replaced_step
 
 _ELEMENTWISE = (
     *(FusedAdam, Lion, optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW),
@@ -59,17 +60,20 @@ def own_methods(optimizer: optim.Optimizer) -> Iterator[tuple[str, FunctionType]
 
 
 def names_used_by(function: FunctionType) -> set[str]:
-    """The attributes and global names in its code."""
-
-    def names_in(code: CodeType) -> set[str]:
-        nested = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-        return set(code.co_names).union(*nested)
-
+    """Those of its own code, past any decorators."""
     return names_in(inspect.unwrap(function).__code__)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The attributes and global names that it uses."""
+    nested = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*nested)
 
 
 def _behaves_as(optimizer: optim.Optimizer) -> type:
     """Its class, or the base of one that only changes the constructor."""
+    if replaced_step(optimizer):
+        return object
     for kind in type(optimizer).__mro__:
         functions = (v for k, v in vars(kind).items() if k != "__init__" and inspect.isroutine(v))
         inherited = [inspect.unwrap(getattr(base, "step", repr)) for base in kind.__bases__]

@@ -177,7 +177,9 @@ class ShardedModel:
 
     def follow_changes(self, in_step: bool = False, for_checkpoint: bool = False) -> None:
         """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
-        if change := self.changes.find(for_checkpoint):
+        factory, built = self.optimizer_factory, self.optimizer
+        outdated = factory.find_change(built) if factory and built else None
+        if change := self.changes.find(for_checkpoint) or outdated:
             self.rebuild(change, keep_grads=in_step or self.reducer.has_run)
 
     def follow_changes_if_idle(self) -> None:

@@ -1,6 +1,7 @@
 """What the engine needs from an optimizer. zerocore/optim has the ones that exist."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -95,8 +96,11 @@ class ShardOptimizer(ABC):
         fragment.state = dict(state.shared)
         for key, value in state.elements.items():
             stored = stored_state(fragment, key)
-            kept = value.to(fragment.master.device) if stored is None else stored.copy_(value)
-            fragment.state[key] = kept
+            if stored is not None:
+                fragment.state[key] = stored.copy_(value)
+            else:  # The fused Adam may have saved it in 16 bits.
+                like = fragment.master
+                fragment.state[key] = value.to(like if value.is_floating_point() else like.device)
 
     def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
         """Remove and return what the script's optimizer had for the parameter before the engine."""
@@ -106,10 +110,15 @@ class ShardOptimizer(ABC):
         """Take over what the script has done to `source.state`; see Note [Viewing the state]."""
         state: Any = self.source.state
         if not isinstance(state, StateView):  # The script has assigned another dict.
-            assigned, state = dict(state), StateView.install(self.source)
+            assigned, self.source.state = state, defaultdict(dict)
+            state = StateView.install(self.source)
             state.clear()
             state.update(assigned)
         state.adopt_edits()
+
+    def adopt_loaded_state(self) -> None:
+        """The same after `source.load_state_dict`, whose tensors may be on any device."""
+        self.adopt_state_edits()
 
     def show_state(self) -> None:
         """Have `source.state` show the state as it is now."""
@@ -190,6 +199,9 @@ class OptimizerFactory(Protocol):
 
     def build(self, model: "ShardedModel") -> ShardOptimizer:
         """An optimizer without state."""
+
+    def find_change(self, built: ShardOptimizer) -> str | None:
+        """Why another must be built, in words."""
 
 
 def stored_state(fragment: Fragment, key: str) -> torch.Tensor | None:

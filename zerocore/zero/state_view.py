@@ -23,7 +23,7 @@ class _Entries(dict[str, Any]):
     """One parameter's state, and what it was when the script got it."""
 
     parameter: torch.Tensor
-    shown: dict[str, tuple[Any, int]]
+    shown: dict[str, tuple[Any, object]]
 
     def show(self, values: dict[str, Any]) -> None:
         self.clear()
@@ -140,13 +140,17 @@ def _optimizer(fragment: Fragment) -> Any:
     return fragment.bucket.model.optimizer
 
 
-def _version(value: Any) -> int:
-    return version_of(value) if torch.is_tensor(value) else 0
+def _version(value: Any) -> object:
+    """With the address and a count's value, since an edit through `.data` raises no version."""
+    if not torch.is_tensor(value):
+        return None
+    return version_of(value), value.data_ptr(), value.is_cpu and not value.ndim and float(value)
 
 
 def _read(fragment: Fragment) -> dict[str, Any]:
     state = _optimizer(fragment).snapshot(fragment).without_zenflow()
-    values = state.shared | state.elements
+    # Aliases, so that assigning to their `.data` cannot part the optimizer's tensors from the store.
+    values = state.shared | {key: flat.detach() for key, flat in state.elements.items()}
     if fragment.bucket.plan.sharding.optimizer_shards == 1:
         values |= {key: fragment.info.unflatten(flat) for key, flat in state.elements.items()}
     if isinstance(values.get("step"), int):  # As torch keeps it.

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerocore.optim.kinds import names_used_by, own_methods
+from zerocore.optim.kinds import names_in, names_used_by, own_methods
 from zerocore.optim.whole.family import Family
-from zerocore.torch_internals import swap_contents
+from zerocore.torch_internals import replaced_step, swap_contents
 from zerocore.zero.interception import set_mixin
 from zerocore.zero.params import Fragment
 
@@ -39,6 +39,8 @@ def may_use_positions(family: Family, method: str) -> bool:
     # torch's own zip only lists that they have made.
     unread = [each for each in methods if not each[1].__module__.startswith("torch.optim")]
     names = {method}
+    for step in filter(None, map(replaced_step, family.members.values())):
+        names |= names_in(step.__code__) if hasattr(step, "__code__") else _POSITIONAL
     while called := [each for each in unread if each[0] in names]:
         unread = [each for each in unread if each not in called]
         names = names.union(*(names_used_by(function) for _, function in called))

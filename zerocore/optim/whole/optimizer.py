@@ -10,6 +10,7 @@ import torch
 
 from zerocore.errors import CheckpointError
 from zerocore.op_builder import ops_for
+from zerocore.optim.adam import give_step_as_tensor
 from zerocore.optim.engine_optimizer import group_settings
 from zerocore.optim.exchange import Exchange, Tensors, assign_owners
 from zerocore.optim.kinds import known_coupling
@@ -104,7 +105,10 @@ class WholeAdapter(ShardOptimizer):
         info, device, values = fragment.info, fragment.master.device, {}
         if self._exchange.is_here(fragment):
             values = moved(state.shared, device)
-            values |= {key: info.unflatten(flat.to(device)) for key, flat in state.elements.items()}
+            give_step_as_tensor(self.source, values)
+            # The fused Adam may have saved its moments in 16 bits.
+            dtype = fragment.master.dtype if isinstance(self.source, torch.optim.Adam) else None
+            values |= {k: info.unflatten(v.to(device, dtype)) for k, v in state.elements.items()}
         self._state.write(info.parameter, values)
 
     def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
@@ -114,6 +118,12 @@ class WholeAdapter(ShardOptimizer):
 
     def adopt_state_edits(self) -> None:
         """The script edits the state itself."""
+
+    def adopt_loaded_state(self) -> None:
+        for fragment in filter(self._exchange.is_here, self.model.fragments()):
+            parameter, device = fragment.info.parameter, fragment.master.device
+            self._state.write(parameter, moved(self._state.read(parameter), device))
+        self.show_state()
 
     def show_state(self) -> None:
         self._state.mark_elsewhere([each.info.parameter for each in self._elsewhere], True)

@@ -193,6 +193,18 @@ def test_a_change_on_one_rank_is_noticed(ranks):
     ranks(3).run(check)
 
 
+def test_an_edit_through_data_that_begins_late_is_noticed_at_once(ranks):
+    def check():
+        (model := Net()).register_buffer("codebook", torch.zeros(3))
+        with engine_for(model, config_for(2)) as engine:
+            train_engine(engine, plain_loss, 4)
+            model.codebook.data.add_(1 + dist.get_rank())
+            train_engine(engine, plain_loss, 1)
+            assert model.codebook.tolist() == [1, 1, 1]
+
+    ranks(2).run(check)
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_modules_added_later(ranks, stage):
     def check():

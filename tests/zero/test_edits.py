@@ -128,18 +128,27 @@ def test_a_state_dict_follows_through_a_rebuild_and_the_load_of_frozen_weights(r
     ranks(2).run(check)
 
 
-def test_a_state_dict_from_before_sharding_raises_once_it_is_outdated(ranks):
+@pytest.mark.parametrize(
+    ("settings", "is_flat"),
+    [(config_for(3), False), (config_for(1, bf16={"enabled": True}), False), (config_for(0), True)],
+)
+def test_a_state_dict_that_cannot_follow_raises_once_it_is_outdated(ranks, settings, is_flat):
     def check():
-        model = seeded(Net)
+        model, teacher = seeded(Net), Net()
+        if is_flat:  # As cuDNN keeps a recurrent layer's weights.
+            flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+            nn.utils.vector_to_parameters(flat, model.parameters())
         model.stem.requires_grad_(False)
         kept, cloned = model.state_dict(), copy.deepcopy(model.state_dict())
-        with engine_for(model, config_for(3)) as engine:
+        teacher.load_state_dict(kept, assign=True)
+        with engine_for(model, settings) as engine:
             model.share_memory()
             assert_close(kept, cloned)
             train_engine(engine, plain_loss, 1)
             with pytest.raises(UsageError, match=r"shared its memory with head\.bias"):
                 cloned["head.bias"].lerp_(kept["head.bias"], 0.1)
             assert_close(kept["stem.bias"], cloned["stem.bias"])
+            assert_close(teacher.state_dict(), cloned)
 
     ranks(2).run(check)
 
@@ -341,6 +350,20 @@ def test_all_ranks_refuse_a_weight_that_differs_between_them(ranks, size, settin
                         call()
 
     ranks(size).run(check)
+
+
+@pytest.mark.parametrize(("stage", "was_trained"), [(3, False), (3, True), (2, True)])
+def test_a_frozen_weight_is_refused_where_the_ranks_edits_would_mix(ranks, stage, was_trained):
+    def check():
+        model = seeded(Net)
+        model.stem.requires_grad_(was_trained)
+        with engine_for(model, config_for(stage)) as engine:
+            model.stem.requires_grad_(False)
+            model.stem.register_forward_pre_hook(partial(edit_weight, BY_RANK[0]))
+            with pytest.raises(RankMismatchError, match=r"stem\.weight was edited"):
+                train_engine(engine, plain_loss, 1)
+
+    ranks(2).run(check)
 
 
 class Harmless(Net):

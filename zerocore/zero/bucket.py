@@ -102,8 +102,7 @@ class Bucket:
             self.store[PARAM].copy_(unsharded[self.param_range.start : self.param_range.stop])
         install_properties()
         for fragment in self.fragments:
-            if self.plan.sharding.reshards:
-                leave_behind(fragment.info, self.group.device)
+            leave_behind(fragment.info, self.group.device, self.plan.sharding.reshards)
             if previous := params.lookup(fragment.info.parameter):
                 previous.bucket.give_up(previous, keep_id=self.plan.stage == 3)
             params.register(fragment)

@@ -7,17 +7,20 @@ at each update before which some rank has changed it. The barrier in `step` carr
 rank's changes. So constant buffers cost no message, and ranks that change the same ones need only
 the broadcast.
 
-Versions miss an edit through `.data`, and what a normalization kernel writes. So updates 1, 2, 4, 8
-and so on also compare fingerprints. A buffer that has changed unseen is sent at every later update.
+Versions miss an edit through `.data`, and what a normalization kernel writes. So fingerprints are
+compared too: a small buffer's at each update, and a large one's, such as a quantized layer's
+weights, at updates 1, 2, 4, 8 and so on. One that has changed unseen is sent at every later update.
 
 A buffer whose shape changes, or differs between ranks, is a cache, and each rank keeps its own.
 """
 
 import weakref
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
 
 import torch
 import xxhash
@@ -29,6 +32,8 @@ from zerocore.zero.fingerprint import digests, fingerprint
 from zerocore.zero.params import ParamInfo
 
 _BROADCAST_BYTES = 2**26
+# How many of the smallest are compared at each update, and their bytes in all.
+_ALWAYS_COMPARED, _ALWAYS_COMPARED_BYTES = 64, 2**24
 
 
 class _Sharing(Enum):
@@ -115,15 +120,13 @@ class SharedBuffers:
         if self._members != self._current_members():
             self._find_buffers()
         self._updates += 1
-        if self._updates.bit_count() == 1:
-            self._find_unseen_changes()
+        self._find_unseen_changes()
         return self._propose(only_new=False)
 
     def share_changes(self, group: Collectives, call: str, are_alike: bool) -> None:
         """Broadcast what any rank has changed. `are_alike` is about their `digest`. Collective."""
         self._broadcast(group, call, are_alike)
-        if self._updates.bit_count() == 1:
-            self._take_fingerprints()
+        self._take_fingerprints()
 
     def _current_members(self) -> list[int]:
         """Each module's children, and how many buffers it has. It is quick."""
@@ -187,12 +190,18 @@ class SharedBuffers:
         return {name: each[0] if len(set(each)) == 1 else None for name, each in by_name}
 
     def _unchanged(self) -> list[tuple[_Buffer, torch.Tensor]]:
-        tensors = ((buffer, buffer.tensor) for buffer in self._by_name.values())
-        return [
+        """Those that seem so, and that this update is to compare."""
+        pairs = [
             (buffer, tensor)
-            for buffer, tensor in tensors
-            if tensor is not None and buffer.sharing is not _Sharing.NEVER and not buffer.is_due()
+            for buffer in self._by_name.values()
+            if buffer.sharing is not _Sharing.NEVER
+            if (tensor := buffer.tensor) is not None and not buffer.is_due()
         ]
+        if self._updates.bit_count() <= 1:
+            return pairs
+        pairs.sort(key=lambda pair: pair[1].nbytes)
+        totals = list(accumulate(tensor.nbytes for _, tensor in pairs))
+        return pairs[: min(bisect(totals, _ALWAYS_COMPARED_BYTES), _ALWAYS_COMPARED)]
 
     def _take_fingerprints(self) -> None:
         for buffer, tensor in self._unchanged():

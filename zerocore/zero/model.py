@@ -118,7 +118,7 @@ class ShardedModel:
         self.reducer.flush()
         has_hooks = self.optimizer is not None and any(self.optimizer.script_hooks())
         along = self.shared_buffers.digest(), has_hooks
-        if not (are_alike := check_same_edits(self.order, self.trained_buckets, "step", along)):
+        if not (are_alike := check_same_edits(self.order, self.buckets, "step", along)):
             has_hooks = any(self.order.all_gather_number("step", has_hooks))
         self.has_step_hooks = has_hooks
         self.reducer.drain()

@@ -1,11 +1,12 @@
 """Refusing an update of weights that the ranks have edited differently.
 
-Each rank updates its own fragment of a parameter, so the result would be a mix that no rank had.
+Each rank keeps or updates its own part of a parameter, so the result would be a mix that no rank had.
 """
 
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from zerocore.comm.order import Order
 from zerocore.comm.world import name_ranks
@@ -21,14 +22,14 @@ _ROUNDING = 1e-5  # Some kernels give the same edit other last bits on each rank
 def check_same_edits(
     order: Order, buckets: Sequence[Bucket], call: str, along: tuple[float, ...] = ()
 ) -> bool:
-    """A barrier, which raises on all ranks if their copies of a trained parameter differ.
+    """A barrier, which raises on all ranks if their copies of a parameter differ, and would mix.
 
     Where no rank has edited anything, or all have made the same edits, it takes no further round.
     It returns whether all ranks pass the same `along`, which saves the caller a round.
     """
     shared = [bucket for bucket in buckets if bucket.group.size > 1]
     edited = [bucket.fragments[index] for bucket in shared for index in bucket.edited()]
-    edited = [fragment for fragment in edited if fragment.info.parameter.requires_grad]
+    edited = list(filter(_would_mix, edited))
     values = digests([fingerprint(checked_value(fragment.info)) for fragment in edited])
     own = dict(zip(map(_key, edited), values, strict=True))
     alongs, numbers = order.exchange(call, along, hash(tuple(own.items())) % 2**52)
@@ -44,6 +45,21 @@ def check_same_edits(
     for bucket in shared:
         bucket.edits.note_agreement()
     return len(alongs) == 1
+
+
+def _would_mix(fragment: Fragment) -> bool:
+    """Not if each rank keeps its own copy, or if every lookup makes the edit again."""
+    parameter, bucket = fragment.info.parameter, fragment.bucket
+    if parameter.requires_grad and bucket.plan.is_trained:
+        return True
+    sharding = bucket.plan.sharding
+    if not (sharding.reshards or (bucket.plan.is_trained and sharding.optimizer_shards > 1)):
+        return False
+    assert bucket.model is not None
+    tables = (
+        m for m in bucket.model.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    )
+    return not any(table.weight is parameter and table.max_norm for table in tables)
 
 
 def _key(fragment: Fragment) -> int:
@@ -74,6 +90,8 @@ def _compare_with_first_rank(order: Order, suspects: Sequence[Fragment], call: s
 
 
 def _is_close(own: torch.Tensor, first: torch.Tensor) -> bool:
+    if not first.is_floating_point():
+        return torch.equal(own, first)
     rounding = max(_ROUNDING, torch.finfo(first.dtype).eps)
     typical = float(first.nan_to_num(0, 0, 0).abs().mean().nan_to_num())
     return torch.allclose(own, first, rounding, _ROUNDING * typical, equal_nan=True)

@@ -1,6 +1,7 @@
 """Optimizers that are not element-wise, or not known to be, against one PyTorch process."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from tests.checkpoint import runs
 from tests.optim import odd_optimizers as odd
 from tests.parity import Net, check_parity, config_for, engine_for, plain_loss, seeded
 from tests.ranks import logged
+from zerocore.comm.gloo import GlooCollectives
 from zerocore.errors import CheckpointError, UnsupportedError, ZerocoreError
+from zerocore.optim import exchange
 from zerocore.optim.lamb import Lamb
 from zerocore.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 
@@ -231,3 +234,33 @@ def test_groups_without_a_rate_are_reported(ranks):
 
     (line,) = ranks(2).run(lines)[0]
     assert "| norm" in line and "lr" not in line
+
+
+def test_buckets_with_small_shards_share_an_all_to_all(ranks):
+    def count():
+        spy = {"autospec": True, "side_effect": GlooCollectives.all_to_all}
+        with mock.patch.object(GlooCollectives, "all_to_all", **spy) as all_to_all:
+            check_parity(Net, config_for(3, **GLOO), make_optimizer=odd.Factored, steps=1)
+        return all_to_all.call_count
+
+    def check():
+        assert count() == 3  # Weights and gradients to their owners, and weights back.
+        with mock.patch.object(exchange, "_BATCH_NUMEL", 100):
+            assert count() > 9
+
+    ranks(3).run(check)
+
+
+@pytest.mark.parametrize("precision", [{}, runs.BF16])
+def test_ranks_do_not_drift_apart_at_stage_0_if_the_step_is_random(ranks, precision):
+    class Langevin(optim.SGD):
+        def step(self, closure=None):
+            for _, parameter in odd.with_gradients(self):
+                parameter.data -= 0.1 * parameter.grad + 0.01 * torch.randn_like(parameter)
+
+    def weights():
+        with engine_for(seeded(Net), config_for(0, **precision), Langevin) as engine:
+            parity.train_engine(engine, plain_loss, 2)  # It seeds each rank differently.
+            return {name: p.detach().float().cpu() for name, p in engine.module.named_parameters()}
+
+    runs.assert_same(*ranks(2).run(weights))

@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 
 import torch
 
@@ -14,6 +15,8 @@ from zerocore.zero.params import Fragment
 
 Owners = Mapping[Fragment, int]
 Tensors = dict[Fragment, torch.Tensor]
+
+_BATCH_NUMEL = 2**24  # How much of a rank's shards one all-to-all may take from several buckets.
 
 
 def assign_owners(
@@ -36,11 +39,32 @@ def assign_owners(
     return owners
 
 
-class Exchange:
-    """Moves flat tensors between a bucket's fragments and their owners, in one all-to-all.
+def in_batches(buckets: Iterable[Bucket]) -> list[list[Bucket]]:
+    """Buckets that can share an all-to-all, in an order on which all ranks agree.
 
-    All of the bucket's ranks make each call, with the same fragments. One that has no owner
-    belongs to every rank, which it can only if the bucket is not sharded.
+    On many ranks a bucket has few owners, and the other links would be idle while those receive.
+    """
+
+    def kind(bucket: Bucket) -> tuple[Ranks, int, str]:
+        return bucket.group.ranks, bucket.plan.sharding.optimizer_shards, str(bucket.plan.dtype)
+
+    batches: list[list[Bucket]] = []
+    for _, alike in groupby(sorted(buckets, key=kind), kind):
+        room = -1
+        for bucket in alike:
+            if bucket.plan.optimizer_numel > room:
+                batches.append([])
+                room = _BATCH_NUMEL
+            batches[-1].append(bucket)
+            room -= bucket.plan.optimizer_numel
+    return batches
+
+
+class Exchange:
+    """Moves flat tensors between fragments and their owners, in one all-to-all.
+
+    A call takes fragments of one of `in_batches`, and all their ranks make it with the same ones.
+    One that has no owner belongs to every rank, which it can only if its bucket is not sharded.
     """
 
     def __init__(self, owners: Owners, rank: int) -> None:
@@ -51,9 +75,9 @@ class Exchange:
         """Whether this rank works on the whole parameter."""
         return self.owners.get(fragment, self._rank) == self._rank
 
-    def gather(self, bucket: Bucket, parts: Tensors, device: torch.device) -> Tensors:
+    def gather(self, parts: Tensors, device: torch.device) -> Tensors:
         """This rank's parameters, joined from each rank's `parts`."""
-        if bucket.plan.sharding.optimizer_shards == 1 or not parts:
+        if (bucket := _sharded_bucket(parts)) is None:
             return {f: part.to(device) for f, part in parts.items() if self.is_here(f)}
         dtype = next(iter(parts.values())).dtype
         wholes = {
@@ -63,9 +87,9 @@ class Exchange:
         _all_to_all(bucket, self._by_owner(parts), self._by_holder(wholes), dtype)
         return wholes
 
-    def scatter(self, bucket: Bucket, wholes: Tensors, parts: Tensors) -> None:
+    def scatter(self, wholes: Tensors, parts: Tensors) -> None:
         """The way back, which overwrites `parts`."""
-        if bucket.plan.sharding.optimizer_shards > 1 and parts:
+        if (bucket := _sharded_bucket(parts)) is not None:
             dtype = next(iter(parts.values())).dtype
             own = {f: wholes[f] for f in filter(self.is_here, parts)}
             _all_to_all(bucket, self._by_holder(own), self._by_owner(parts), dtype)
@@ -74,7 +98,7 @@ class Exchange:
             if self.is_here(fragment) and part.data_ptr() != wholes[fragment].data_ptr():
                 part.copy_(wholes[fragment])
             if fragment in self.owners:  # An all-to-all would need a copy for each rank.
-                bucket.group.broadcast(part, self.owners[fragment])
+                fragment.bucket.group.broadcast(part, self.owners[fragment])
 
     def _by_owner(self, parts: Tensors) -> dict[int, list[torch.Tensor]]:
         by_rank = defaultdict(list)
@@ -89,6 +113,10 @@ class Exchange:
             for rank, elements in self._pieces[fragment]:
                 by_rank[rank].append(whole[elements])
         return by_rank
+
+
+def _sharded_bucket(parts: Tensors) -> Bucket | None:
+    return next((f.bucket for f in parts if f.bucket.plan.sharding.optimizer_shards > 1), None)
 
 
 def _pieces_of(fragment: Fragment) -> list[tuple[int, slice]]:
@@ -111,10 +139,8 @@ def _all_to_all(
         target.copy_(source)
 
     def lay_out(by_rank: dict[int, list[torch.Tensor]]) -> tuple[torch.Tensor, list[int], list]:
-        sizes, tensors = [0] * group.size, []
-        for peer in sorted(by_rank):
-            sizes[group.ranks.index(peer)] = sum(map(len, by_rank[peer]))
-            tensors += by_rank[peer]
+        sizes = [sum(map(len, by_rank.get(peer, ()))) for peer in group.ranks]
+        tensors = [tensor for peer in group.ranks for tensor in by_rank.get(peer, ())]
         buffer = group.empty(sum(sizes), dtype)
         views = buffer.split([len(tensor) for tensor in tensors]) if tensors else ()
         return buffer, sizes, list(zip(tensors, views, strict=True))

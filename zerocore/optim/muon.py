@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from zerocore.op_builder import AdamSegment, ops_for
 from zerocore.optim import newton_schulz
 from zerocore.optim.adam import MOMENTS, adam_settings
-from zerocore.optim.exchange import Exchange, Tensors, assign_owners
+from zerocore.optim.exchange import Exchange, Tensors, assign_owners, in_batches
 from zerocore.optim.per_tensor import PerTensorOptimizer
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.model import ShardedModel
@@ -106,39 +106,43 @@ class ShardMuon(ShardOptimizer):
         buckets = [bucket for bucket in self.model.trained_buckets if bucket.grad_shard.used]
         with writing_masters(buckets):
             # All buckets go out before any work, or each would wait for its busiest owner.
-            wholes = {bucket: self._gather_directions(bucket, multiplier) for bucket in buckets}
-            for matrices in wholes.values():
-                for fragment, flat in matrices.items():
-                    method = self._group(fragment)["ns_method"]
-                    matrix = flat.view(fragment.info.shape)
-                    matrix.copy_(newton_schulz.orthogonalize(matrix, method))
+            batches = [self._matrices(batch) for batch in in_batches(buckets)]
+            wholes: Tensors = {}
+            for batch in batches:
+                wholes |= self._gather_directions(batch, multiplier)
+            for fragment, flat in wholes.items():
+                method = self._group(fragment)["ns_method"]
+                matrix = flat.view(fragment.info.shape)
+                matrix.copy_(newton_schulz.orthogonalize(matrix, method))
             self._step_adam(multiplier)
-            for bucket in buckets:
-                self._step_matrices(bucket, wholes.pop(bucket))
+            for batch in batches:
+                self._step_matrices(batch, {f: wholes.pop(f) for f in batch if f in wholes})
 
     def _group(self, fragment: Fragment) -> dict[str, Any]:
         return self.source.param_groups[fragment.info.group_index or 0]
 
-    def _matrices(self, bucket: Bucket) -> list[Fragment]:
-        return [each for each in bucket.used_fragments() if each in self._exchange.owners]
+    def _matrices(self, buckets: list[Bucket]) -> list[Fragment]:
+        used = (each for bucket in buckets for each in bucket.used_fragments())
+        return [each for each in used if each in self._exchange.owners]
 
-    def _travel_dtype(self, bucket: Bucket) -> torch.dtype:
-        return bucket.plan.master_dtype if self.model.device.type == "cpu" else torch.bfloat16
+    def _travel_dtype(self, fragment: Fragment) -> torch.dtype:
+        is_on_host = self.model.device.type == "cpu"
+        return fragment.bucket.plan.master_dtype if is_on_host else torch.bfloat16
 
-    def _gather_directions(self, bucket: Bucket, multiplier: float) -> Tensors:
+    def _gather_directions(self, matrices: list[Fragment], multiplier: float) -> Tensors:
         parts = {}
-        for each in self._matrices(bucket):
-            grad = each.grad.to(bucket.plan.master_dtype)
+        for each in matrices:
+            grad = each.grad.to(each.bucket.plan.master_dtype)
             direction = _advance_momentum(each.state, grad, self._group(each), multiplier)
-            parts[each] = direction.to(self._travel_dtype(bucket))
-        return self._exchange.gather(bucket, parts, self.model.device)
+            parts[each] = direction.to(self._travel_dtype(each))
+        return self._exchange.gather(parts, self.model.device)
 
-    def _step_matrices(self, bucket: Bucket, wholes: Tensors) -> None:
-        dtype, device = self._travel_dtype(bucket), self.model.device
+    def _step_matrices(self, matrices: list[Fragment], wholes: Tensors) -> None:
+        device = self.model.device
         parts = {
-            f: torch.empty(f.numel, dtype=dtype, device=device) for f in self._matrices(bucket)
+            f: torch.empty(f.numel, dtype=self._travel_dtype(f), device=device) for f in matrices
         }
-        self._exchange.scatter(bucket, wholes, parts)
+        self._exchange.scatter(wholes, parts)
         for each, part in parts.items():
             _descend(each.master, part.to(each.master.device), self._group(each), each.info.shape)
 

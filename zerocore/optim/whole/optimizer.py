@@ -12,17 +12,18 @@ from zerocore.errors import CheckpointError
 from zerocore.op_builder import ops_for
 from zerocore.optim.adam import give_step_as_tensor
 from zerocore.optim.engine_optimizer import group_settings
-from zerocore.optim.exchange import Exchange, Tensors, assign_owners
+from zerocore.optim.exchange import Exchange, Tensors, assign_owners, in_batches
 from zerocore.optim.kinds import known_coupling
 from zerocore.optim.whole.coupling import CouplingWatch, coupling_error
 from zerocore.optim.whole.family import Family, Place
 from zerocore.optim.whole.loan import absent, lent, may_use_positions
 from zerocore.optim.whole.state import WholeState, moved
 from zerocore.torch_internals import inner_tensors, tree_leaves
+from zerocore.zero.edits import checksum
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer, write_master, writing_masters
 from zerocore.zero.params import Fragment
-from zerocore.zero.store import Category, Tier
+from zerocore.zero.store import MASTER, Category, Tier
 
 
 class WholeAdapter(ShardOptimizer):
@@ -47,6 +48,10 @@ class WholeAdapter(ShardOptimizer):
         owners = assign_owners(sharded, lambda f: f.info.numel, self._fix(sharded, owners_by_id))
         owners_by_id.update({id(each.info.parameter): rank for each, rank in owners.items()})
         self._exchange = Exchange(owners, model.mesh.rank)
+        self._batches = [
+            [each for bucket in batch for each in bucket.fragments]
+            for batch in in_batches(model.trained_buckets)
+        ]
         self._elsewhere = [each for each in fragments if not self._exchange.is_here(each)]
         differs = bool(owners) or any(each.info.placement.is_local for each in fragments)
         self._ranks_differ = any(model.order.all_gather_object("initialize", differs).values())
@@ -83,8 +88,10 @@ class WholeAdapter(ShardOptimizer):
                 failure = error
             gradients.clear()
             self._agree(call, before, failure)
-            for bucket in buckets:
-                self._exchange.scatter(bucket, weights, {f: f.master for f in bucket.fragments})
+            for batch in self._batches:
+                self._exchange.scatter(weights, {each: each.master for each in batch})
+            if not self._is_known and self.model.stage == 0:
+                self._keep_copies_equal(call)
 
     def snapshot(self, fragment: Fragment) -> FragmentState:
         master, info = super().snapshot(fragment).stored_master, fragment.info
@@ -185,12 +192,20 @@ class WholeAdapter(ShardOptimizer):
 
     def _gather(self, part_of: Callable[[Fragment], torch.Tensor], every: bool) -> Tensors:
         wholes: Tensors = {}
-        for bucket in self.model.trained_buckets:
-            parts = {
-                f: part_of(f) for f in (bucket.fragments if every else bucket.used_fragments())
-            }
-            wholes |= self._exchange.gather(bucket, parts, bucket.fragments[0].master.device)
+        for batch in self._batches:
+            parts = {each: part_of(each) for each in batch if every or each.is_used}
+            wholes |= self._exchange.gather(parts, batch[0].master.device)
         return wholes
+
+    def _keep_copies_equal(self, call: str) -> None:
+        """Each rank has stepped its own, maybe with its own random numbers. The first one's stand."""
+        buckets = (bucket for batch in in_batches(self.model.trained_buckets) for bucket in batch)
+        masters = [(b.group, b.store.shard(MASTER)) for b in buckets if b.group.size > 1]
+        own = torch.stack([checksum(master) for _, master in masters]).sum() if masters else 0
+        if len(set(self.model.order.all_gather_number(call, int(own) % (2**31 - 1)))) > 1:
+            for group, master in masters:
+                group.broadcast(first := master.to(group.device), group.ranks[0])
+                master.copy_(first)
 
     def _gradients(self, multiplier: float) -> Tensors:
         wholes = self._gather(lambda fragment: fragment.grad, every=False)

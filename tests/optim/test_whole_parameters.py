@@ -264,3 +264,27 @@ def test_ranks_do_not_drift_apart_at_stage_0_if_the_step_is_random(ranks, precis
             return {name: p.detach().float().cpu() for name, p in engine.module.named_parameters()}
 
     runs.assert_same(*ranks(2).run(weights))
+
+
+@pytest.mark.parametrize(("stage", "couples"), [(0, None), (2, True)])
+def test_state_in_a_list_is_not_left_out_of_a_checkpoint(ranks, tmp_path, stage, couples):
+    class Listed(optim.SGD):
+        couples_parameters = couples
+
+        def __init__(self, parameters):
+            super().__init__(parameters)
+            self.constant = torch.ones(3)
+            self.means = [torch.zeros_like(each) for each in self.param_groups[0]["params"]]
+
+        def step(self, closure=None):
+            for mean, parameter in zip(self.means, self.param_groups[0]["params"], strict=True):
+                parameter.data -= mean.data.lerp_(parameter.grad, 0.5)
+
+    def check():
+        with engine_for(seeded(Net), config_for(stage), Listed) as engine:
+            engine.save_checkpoint(tmp_path)
+            parity.train_engine(engine, plain_loss, 1)
+            with pytest.raises(CheckpointError, match="`means`, which a checkpoint would lack"):
+                engine.save_checkpoint(tmp_path)
+
+    ranks(2).run(check)

@@ -20,6 +20,7 @@ from zerocore.optim.whole.loan import absent, lent, may_use_positions
 from zerocore.optim.whole.state import WholeState, moved
 from zerocore.torch_internals import inner_tensors, tree_leaves
 from zerocore.zero.edits import checksum
+from zerocore.zero.fingerprint import digests, fingerprint
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer, write_master, writing_masters
 from zerocore.zero.params import Fragment
@@ -56,12 +57,14 @@ class WholeAdapter(ShardOptimizer):
         differs = bool(owners) or any(each.info.placement.is_local for each in fragments)
         self._ranks_differ = any(model.order.all_gather_object("initialize", differs).values())
         self._changed: set[Place] = set()  # By any step so far.
-        self._unsaved: str | None = None
+        self._first_digests: dict[str, list[int]] | None = None  # As of before the first step.
 
     def owner_of(self, fragment: Fragment) -> int | None:
         return self._exchange.owners.get(fragment)
 
     def update(self, multiplier: float) -> None:
+        if self._first_digests is None:
+            self._first_digests = self._unsaved_digests()
         with self.lending("step", multiplier) as has_gradients:
             if has_gradients:
                 self.source.step()
@@ -155,12 +158,15 @@ class WholeAdapter(ShardOptimizer):
         self._changed.update(state.get("scalars", {}))
 
     def check_can_save(self) -> None:
-        if self._unsaved is not None:
-            raise CheckpointError(
-                f"{type(self.source).__name__} keeps tensors of its parameters in "
-                f"`{self._unsaved}`, which a checkpoint would lack. Keep them in `state`. If no "
-                "step needs them, set `optimizer.couples_parameters = False`."
-            )
+        if self._first_digests is None:
+            return
+        for path, now in self._unsaved_digests().items():
+            if now != self._first_digests.get(path):
+                raise CheckpointError(
+                    f"{type(self.source).__name__} keeps tensors of its parameters in `{path}`, "
+                    "which a checkpoint would lack. Keep them in `state`. If no step needs them, "
+                    "set `optimizer.couples_parameters = False`."
+                )
 
     def close(self) -> None:
         for fragment in self.model.fragments():
@@ -240,12 +246,18 @@ class WholeAdapter(ShardOptimizer):
             self.is_lent = False
             self.show_state()
         weights.update({each: each.info.flatten(tensor.detach()) for each, tensor in own.items()})
-        if watch is not None:
-            tables = self.family.tables()
-            for path, value in self.family.attributes():
-                kept = (each for each in tree_leaves(value) if type(each) is torch.Tensor)
-                if path not in tables and any(watch.origin(t) and t.ndim for t in kept):
-                    self._unsaved = path
+
+    def _unsaved_digests(self) -> dict[str, list[int]]:
+        """Those of the tensors in attributes that a checkpoint does not have."""
+        if self._is_known or self._couples is False:
+            return {}
+        tables, found = self.family.tables(), {}
+        for path, value in self.family.attributes():
+            tensors = (each for each in tree_leaves(value) if type(each) is torch.Tensor)
+            kept = [each.to_dense() for each in tensors if each.numel() > 1]
+            if kept and path not in tables:
+                found[path] = digests(list(map(fingerprint, kept)))
+        return found
 
     def _agree(self, call: str, before: dict[Place, Any], failure: Exception | None) -> None:
         """Fail together, or else give every rank the shared values that any has changed."""

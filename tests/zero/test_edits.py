@@ -366,6 +366,21 @@ def test_a_frozen_weight_is_refused_where_the_ranks_edits_would_mix(ranks, stage
     ranks(2).run(check)
 
 
+@pytest.mark.parametrize("settings", [config_for(2), config_for(3, zero=PERSISTENT)])
+def test_the_first_ranks_copy_of_a_frozen_weight_is_saved(ranks, settings, tmp_path):
+    def check():
+        model = seeded(Net)
+        model.stem.requires_grad_(False)
+        with engine_for(model, settings) as engine:
+            model.stem.weight.data.fill_(dist.get_rank())
+            train_engine(engine, plain_loss, 1)
+            engine.save_checkpoint(tmp_path)
+            engine.load_checkpoint(tmp_path)
+            assert not model.stem.weight.any()
+
+    ranks(2).run(check)
+
+
 class Harmless(Net):
     """Its edits leave the ranks with the same weights, to rounding."""
 

@@ -17,6 +17,7 @@ from zerocore.checkpoint.writer import Slice
 from zerocore.comm.control import Control
 from zerocore.op_builder import SplitMaster
 from zerocore.train_state import TrainState
+from zerocore.zero.fingerprint import digests, fingerprint
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import PENDING_MASTER, ShardOptimizer
 from zerocore.zero.params import Fragment, ParamInfo
@@ -43,12 +44,14 @@ def capture(
         lambda: {s.record.key: checksum(as_bytes(s.values)) for s in personal}
     )
 
+    may_mix = exclude_frozen or _are_frozen_alike(run.model, control)
+
     def slices() -> Iterator[Slice]:
         if (optimizer := run.optimizer) is not None:
             for fragment in run.model.fragments():
                 yield from parts.trained(fragment, optimizer)
         if not exclude_frozen:
-            yield from parts.frozen()
+            yield from parts.frozen(may_mix)
         if last_update is None:
             yield from parts.local_sums()
         yield from parts.distinct(personal, checksums)
@@ -80,6 +83,13 @@ def frozen_elements(
         if info not in bucketed:
             flat = info.flatten(info.parameter.detach().to_dense())
             yield info, slice(0, info.numel), flat, info.placement.ranks
+
+
+def _are_frozen_alike(model: ShardedModel, control: Control) -> bool:
+    """Whether the ranks' copies of whole frozen weights are equal, so that each may write a part."""
+    whole = (flat for _, _, flat, holders in frozen_elements(model) if holders == model.mesh.shard)
+    own = control.run(lambda: hash(tuple(digests(list(map(fingerprint, whole))))))
+    return len(set(model.order.all_gather_number(control.call, own % 2**52))) == 1
 
 
 class _Parts:
@@ -118,10 +128,13 @@ class _Parts:
         if state.shared and writer == self._rank:
             yield Slice.of_object(record, "shared", state.shared)
 
-    def frozen(self) -> Iterator[Slice]:
+    def frozen(self, may_mix: bool) -> Iterator[Slice]:
         for info, elements, flat, holders in frozen_elements(self._model):
             whole = Slice.of(self._record(info), "value", info.numel, elements.start, flat)
-            yield self._share_of(whole, holders)
+            if may_mix:
+                yield self._share_of(whole, holders)
+            elif self._writers(holders)[0] == self._rank:
+                yield whole
 
     def local_sums(self) -> Iterator[Slice]:
         buckets = self._model.trained_buckets

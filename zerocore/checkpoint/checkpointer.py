@@ -75,7 +75,7 @@ class Checkpointer:
         )
 
         model = self._model
-        control.run(lambda: check_same_edits(model.order, model.trained_buckets, control.call))
+        control.run(lambda: check_same_edits(model.order, model.buckets, control.call))
         self._quiesce(control, with_gradients=last_update is None)
         contents = dict(client_state or {}), exclude_frozen_parameters, last_update
         slices = capture(self._run, control, destination.neighbours, *contents)

@@ -151,7 +151,7 @@ def is_being_compiled() -> bool:
 
 
 def break_graph_if_tracing(caller: CodeType, why: str) -> None:
-    """In a tensor's property: if the compiler reads it for the traced code, have Python run that."""
+    """In a tensor's property: if the compiler reads it for traced code, have Python run that."""
     if caller.co_name == "dynamic_getattr" and is_being_compiled():
         raise torch._dynamo.exc.Unsupported(why)
 

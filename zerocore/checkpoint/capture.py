@@ -86,7 +86,7 @@ def frozen_elements(
 
 
 def _are_frozen_alike(model: ShardedModel, control: Control) -> bool:
-    """Whether the ranks' copies of whole frozen weights are equal, so that each may write a part."""
+    """Whether the ranks' copies of frozen weights are equal, so that each may write a part."""
     whole = (flat for _, _, flat, holders in frozen_elements(model) if holders == model.mesh.shard)
     own = control.run(lambda: hash(tuple(digests(list(map(fingerprint, whole))))))
     return len(set(model.order.all_gather_number(control.call, own % 2**52))) == 1

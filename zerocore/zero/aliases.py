@@ -23,7 +23,7 @@ from zerocore.zero.params import Fragment, ParamInfo
 
 # Memory that the script still uses, with the parameters that could not stay there and their bytes.
 _left_behind = weakref.WeakKeyDictionary[
-    torch.UntypedStorage, list[tuple[weakref.ref[torch.Tensor], range]]
+    torch.UntypedStorage, list[tuple[weakref.ref[nn.Parameter], range]]
 ]()
 
 
@@ -62,7 +62,7 @@ def move_to_private_copies(storages: Sequence[torch.UntypedStorage]) -> None:
 
 
 def leave_behind(info: ParamInfo, device: torch.device, is_sharded: bool) -> None:
-    """Note any memory that the script shares with a parameter about to be sharded, cast or moved."""
+    """Note any memory that the script shares with a parameter which is about to leave it."""
     if _shares_memory(info) and (is_sharded or not is_shared_with_script(info, device)):
         entry = weakref.ref(info.parameter), _bytes_of(info.parameter)
         _left_behind.setdefault(info.parameter.untyped_storage(), []).append(entry)

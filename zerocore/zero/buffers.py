@@ -8,7 +8,7 @@ rank's changes. So constant buffers cost no message, and ranks that change the s
 the broadcast.
 
 Versions miss an edit through `.data`, and what a normalization kernel writes. So fingerprints are
-compared too: a small buffer's at each update, and a large one's, such as a quantized layer's
+compared too: the smallest buffers' at each update, and the rest, such as quantized
 weights, at updates 1, 2, 4, 8 and so on. One that has changed unseen is sent at every later update.
 
 A buffer whose shape changes, or differs between ranks, is a cache, and each rank keeps its own.

@@ -1,6 +1,6 @@
 """Refusing an update of weights that the ranks have edited differently.
 
-Each rank keeps or updates its own part of a parameter, so the result would be a mix that no rank had.
+Each rank keeps or updates its own part of a parameter, so the result would be a mix of them.
 """
 
 from collections.abc import Sequence

@@ -149,7 +149,7 @@ def _version(value: Any) -> object:
 
 def _read(fragment: Fragment) -> dict[str, Any]:
     state = _optimizer(fragment).snapshot(fragment).without_zenflow()
-    # Aliases, so that assigning to their `.data` cannot part the optimizer's tensors from the store.
+    # Aliases, so that assigning to their `.data` cannot part the state from the store.
     values = state.shared | {key: flat.detach() for key, flat in state.elements.items()}
     if fragment.bucket.plan.sharding.optimizer_shards == 1:
         values |= {key: fragment.info.unflatten(flat) for key, flat in state.elements.items()}

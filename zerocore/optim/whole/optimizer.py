@@ -204,7 +204,7 @@ class WholeAdapter(ShardOptimizer):
         return wholes
 
     def _keep_copies_equal(self, call: str) -> None:
-        """Each rank has stepped its own, maybe with its own random numbers. The first one's stand."""
+        """Take the first rank's weights if the steps differed, as with random numbers."""
         buckets = (bucket for batch in in_batches(self.model.trained_buckets) for bucket in batch)
         masters = [(b.group, b.store.shard(MASTER)) for b in buckets if b.group.size > 1]
         own = torch.stack([checksum(master) for _, master in masters]).sum() if masters else 0

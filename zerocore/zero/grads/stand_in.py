@@ -64,7 +64,7 @@ class Gradient:
 class ShardedGradient(torch.Tensor):
     """What `parameter.grad` gives where ranks shard the gradient."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
 
     gradient: Gradient
     _is_whole: bool

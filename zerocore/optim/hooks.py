@@ -1,14 +1,14 @@
 """The hooks of the script's optimizer: running its own, and adding those that guard it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
 
 from zerocore.errors import UsageError
-from zerocore.log import warn_once
+from zerocore.optim import state_dicts
 from zerocore.torch_internals import can_have_hooks, mark_as_stepped, step_hooks
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.state_view import StateView, plain_state
@@ -22,27 +22,28 @@ def guard(source: torch.optim.Optimizer, undo: ExitStack) -> None:
         torch.optim.Optimizer.__setstate__(source, made)
     mark_as_stepped(source)
     undo.enter_context(source.register_step_pre_hook(forbid_direct_step))
-    undo.enter_context(source.register_load_state_dict_pre_hook(_forbid_direct_load))
-    undo.enter_context(source.register_state_dict_pre_hook(_warn_of_partial_state))
+    state_dicts.install(source, undo)
     undo.callback(_remove_view, source)
 
 
 @contextmanager
-def stepping(optimizer: ShardOptimizer) -> Iterator[None]:
-    """A block that counts as one call of `step`, so that its hooks see whole, current weights."""
+def stepping(optimizer: ShardOptimizer, multiplier: float) -> Iterator[None]:
+    """A block that counts as one call of `step`. Its hooks see current weights and gradients."""
     source, model, hooks = optimizer.source, optimizer.model, step_hooks(optimizer.source)
+    before, after = optimizer.script_hooks()
 
-    def run(chosen: list[dict[int, Any]]) -> bool:
-        own = [hook for each in chosen for hook in each.values() if hook is not forbid_direct_step]
-        for hook in own:
+    def run(chosen: list[Callable[..., Any]]) -> None:
+        for hook in chosen:
             hook(source, (source,), {})
-        return bool(own)
+        model.reducer.flush()
+        model.order.barrier("step")  # A peer's hook may be reading this rank's shards.
+        model.reducer.drain()
 
-    has_run = run(hooks[:2])
-    if model.stage == 3 and model.shares_memory:  # A peer's hook may be reading this rank's shards.
-        model.order.barrier("step")
-    if has_run:
+    if model.has_step_hooks:
+        model.reducer.show_clipped(multiplier)
+        run(before)
         model.adopt_edits()
+    state_dicts.check_share(source, source.param_groups)  # Some classes load without hooks.
     optimizer.adopt_state_edits()
     silenced = [dict(each) for each in hooks]
     for each in hooks:
@@ -53,7 +54,8 @@ def stepping(optimizer: ShardOptimizer) -> Iterator[None]:
         for each, contents in zip(hooks, silenced, strict=True):
             each.update(contents)
         optimizer.show_state()
-    run(hooks[2:])
+    if model.has_step_hooks:
+        run(after)
 
 
 def forbid_direct_step(*_: Any) -> NoReturn:
@@ -61,20 +63,6 @@ def forbid_direct_step(*_: Any) -> NoReturn:
     raise UsageError(
         "The engine steps this optimizer, after it has reduced, checked and clipped the gradients. "
         "Call engine.step(), or step the optimizer that `initialize` returned."
-    )
-
-
-def _forbid_direct_load(*_: Any) -> NoReturn:
-    raise UsageError(
-        "The engine holds this optimizer's state, in shards. Load it before `initialize`, or use "
-        "engine.load_checkpoint or engine.optimizer.load_state_dict."
-    )
-
-
-def _warn_of_partial_state(*_: Any) -> None:
-    warn_once(
-        "Your optimizer's state_dict() has only this rank's share of the state, and no master "
-        "weights. Use engine.save_checkpoint or engine.optimizer.state_dict()."
     )
 
 

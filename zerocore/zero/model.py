@@ -73,6 +73,7 @@ class ShardedModel:
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
         self.passes_state_on = False  # To a successor with another optimizer of the same class.
+        self.has_step_hooks = False  # On any rank, as of `complete_gradients`.
         self._attachments = ExitStack()
 
         control = world_control("initialize")
@@ -119,9 +120,11 @@ class ShardedModel:
     def complete_gradients(self) -> None:
         """Wait for the other ranks in `step`, with all gradients in their shards."""
         self.reducer.flush()
-        are_alike = check_same_edits(
-            self.order, self.trained_buckets, "step", self.shared_buffers.digest()
-        )
+        has_hooks = self.optimizer is not None and any(self.optimizer.script_hooks())
+        along = self.shared_buffers.digest(), has_hooks
+        if not (are_alike := check_same_edits(self.order, self.buckets, "step", along)):
+            has_hooks = any(self.order.all_gather_number("step", has_hooks))
+        self.has_step_hooks = has_hooks
         self.reducer.drain()
         self.shared_buffers.share_changes(self.collectives, "step", are_alike)
         self.adopt_edits()
@@ -178,7 +181,9 @@ class ShardedModel:
 
     def follow_changes(self, in_step: bool = False, for_checkpoint: bool = False) -> None:
         """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
-        if change := self.changes.find(for_checkpoint):
+        factory, built = self.optimizer_factory, self.optimizer
+        outdated = factory.find_change(built) if factory and built else None
+        if change := self.changes.find(for_checkpoint) or outdated:
             self.rebuild(change, keep_grads=in_step or self.reducer.has_run)
 
     def follow_changes_if_idle(self) -> None:

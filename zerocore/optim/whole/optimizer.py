@@ -10,18 +10,21 @@ import torch
 
 from zerocore.errors import CheckpointError
 from zerocore.op_builder import ops_for
+from zerocore.optim.adam import give_step_as_tensor
 from zerocore.optim.engine_optimizer import group_settings
-from zerocore.optim.exchange import Exchange, Tensors, assign_owners
+from zerocore.optim.exchange import Exchange, Tensors, assign_owners, in_batches
 from zerocore.optim.kinds import known_coupling
 from zerocore.optim.whole.coupling import CouplingWatch, coupling_error
 from zerocore.optim.whole.family import Family, Place
 from zerocore.optim.whole.loan import absent, lent, may_use_positions
 from zerocore.optim.whole.state import WholeState, moved
 from zerocore.torch_internals import inner_tensors, tree_leaves
+from zerocore.zero.edits import checksum
+from zerocore.zero.fingerprint import digests, fingerprint
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import FragmentState, ShardOptimizer, write_master, writing_masters
 from zerocore.zero.params import Fragment
-from zerocore.zero.store import Category, Tier
+from zerocore.zero.store import MASTER, Category, Tier
 
 
 class WholeAdapter(ShardOptimizer):
@@ -46,16 +49,22 @@ class WholeAdapter(ShardOptimizer):
         owners = assign_owners(sharded, lambda f: f.info.numel, self._fix(sharded, owners_by_id))
         owners_by_id.update({id(each.info.parameter): rank for each, rank in owners.items()})
         self._exchange = Exchange(owners, model.mesh.rank)
+        self._batches = [
+            [each for bucket in batch for each in bucket.fragments]
+            for batch in in_batches(model.trained_buckets)
+        ]
         self._elsewhere = [each for each in fragments if not self._exchange.is_here(each)]
         differs = bool(owners) or any(each.info.placement.is_local for each in fragments)
         self._ranks_differ = any(model.order.all_gather_object("initialize", differs).values())
         self._changed: set[Place] = set()  # By any step so far.
-        self._unsaved: str | None = None
+        self._first_digests: dict[str, list[int]] | None = None  # As of before the first step.
 
     def owner_of(self, fragment: Fragment) -> int | None:
         return self._exchange.owners.get(fragment)
 
     def update(self, multiplier: float) -> None:
+        if self._first_digests is None:
+            self._first_digests = self._unsaved_digests()
         with self.lending("step", multiplier) as has_gradients:
             if has_gradients:
                 self.source.step()
@@ -82,8 +91,10 @@ class WholeAdapter(ShardOptimizer):
                 failure = error
             gradients.clear()
             self._agree(call, before, failure)
-            for bucket in buckets:
-                self._exchange.scatter(bucket, weights, {f: f.master for f in bucket.fragments})
+            for batch in self._batches:
+                self._exchange.scatter(weights, {each: each.master for each in batch})
+            if not self._is_known and self.model.stage == 0:
+                self._keep_copies_equal(call)
 
     def snapshot(self, fragment: Fragment) -> FragmentState:
         master, info = super().snapshot(fragment).stored_master, fragment.info
@@ -104,7 +115,10 @@ class WholeAdapter(ShardOptimizer):
         info, device, values = fragment.info, fragment.master.device, {}
         if self._exchange.is_here(fragment):
             values = moved(state.shared, device)
-            values |= {key: info.unflatten(flat.to(device)) for key, flat in state.elements.items()}
+            give_step_as_tensor(self.source, values)
+            # The fused Adam may have saved its moments in 16 bits.
+            dtype = fragment.master.dtype if isinstance(self.source, torch.optim.Adam) else None
+            values |= {k: info.unflatten(v.to(device, dtype)) for k, v in state.elements.items()}
         self._state.write(info.parameter, values)
 
     def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
@@ -114,6 +128,12 @@ class WholeAdapter(ShardOptimizer):
 
     def adopt_state_edits(self) -> None:
         """The script edits the state itself."""
+
+    def adopt_loaded_state(self) -> None:
+        for fragment in filter(self._exchange.is_here, self.model.fragments()):
+            parameter, device = fragment.info.parameter, fragment.master.device
+            self._state.write(parameter, moved(self._state.read(parameter), device))
+        self.show_state()
 
     def show_state(self) -> None:
         self._state.mark_elsewhere([each.info.parameter for each in self._elsewhere], True)
@@ -138,12 +158,15 @@ class WholeAdapter(ShardOptimizer):
         self._changed.update(state.get("scalars", {}))
 
     def check_can_save(self) -> None:
-        if self._unsaved is not None:
-            raise CheckpointError(
-                f"{type(self.source).__name__} keeps tensors of its parameters in "
-                f"`{self._unsaved}`, which a checkpoint would lack. Keep them in `state`. If no "
-                "step needs them, set `optimizer.couples_parameters = False`."
-            )
+        if self._first_digests is None:
+            return
+        for path, now in self._unsaved_digests().items():
+            if now != self._first_digests.get(path):
+                raise CheckpointError(
+                    f"{type(self.source).__name__} keeps tensors of its parameters in `{path}`, "
+                    "which a checkpoint would lack. Keep them in `state`. If no step needs them, "
+                    "set `optimizer.couples_parameters = False`."
+                )
 
     def close(self) -> None:
         for fragment in self.model.fragments():
@@ -175,16 +198,26 @@ class WholeAdapter(ShardOptimizer):
 
     def _gather(self, part_of: Callable[[Fragment], torch.Tensor], every: bool) -> Tensors:
         wholes: Tensors = {}
-        for bucket in self.model.trained_buckets:
-            parts = {
-                f: part_of(f) for f in (bucket.fragments if every else bucket.used_fragments())
-            }
-            wholes |= self._exchange.gather(bucket, parts, bucket.fragments[0].master.device)
+        for batch in self._batches:
+            parts = {each: part_of(each) for each in batch if every or each.is_used}
+            wholes |= self._exchange.gather(parts, batch[0].master.device)
         return wholes
+
+    def _keep_copies_equal(self, call: str) -> None:
+        """Take the first rank's weights if the steps differed, as with random numbers."""
+        buckets = (bucket for batch in in_batches(self.model.trained_buckets) for bucket in batch)
+        masters = [(b.group, b.store.shard(MASTER)) for b in buckets if b.group.size > 1]
+        own = torch.stack([checksum(master) for _, master in masters]).sum() if masters else 0
+        if len(set(self.model.order.all_gather_number(call, int(own) % (2**31 - 1)))) > 1:
+            for group, master in masters:
+                group.broadcast(first := master.to(group.device), group.ranks[0])
+                master.copy_(first)
 
     def _gradients(self, multiplier: float) -> Tensors:
         wholes = self._gather(lambda fragment: fragment.grad, every=False)
-        wholes = {each: flat.to(each.master.dtype) for each, flat in wholes.items()}
+        for fragment, flat in wholes.items():  # A hook may read the shards afterwards.
+            keeps = self.model.has_step_hooks and fragment not in self._exchange.owners
+            wholes[fragment] = flat.to(fragment.master.dtype, copy=keeps)
         if wholes and multiplier != 1:
             ops_for(next(iter(wholes.values())).device).scale(list(wholes.values()), multiplier)
         return wholes
@@ -213,12 +246,18 @@ class WholeAdapter(ShardOptimizer):
             self.is_lent = False
             self.show_state()
         weights.update({each: each.info.flatten(tensor.detach()) for each, tensor in own.items()})
-        if watch is not None:
-            tables = self.family.tables()
-            for path, value in self.family.attributes():
-                kept = (each for each in tree_leaves(value) if type(each) is torch.Tensor)
-                if path not in tables and any(watch.origin(t) and t.ndim for t in kept):
-                    self._unsaved = path
+
+    def _unsaved_digests(self) -> dict[str, list[int]]:
+        """Those of the tensors in attributes that a checkpoint does not have."""
+        if self._is_known or self._couples is False:
+            return {}
+        tables, found = self.family.tables(), {}
+        for path, value in self.family.attributes():
+            tensors = (each for each in tree_leaves(value) if type(each) is torch.Tensor)
+            kept = [each.to_dense() for each in tensors if each.numel() > 1]
+            if kept and path not in tables:
+                found[path] = digests(list(map(fingerprint, kept)))
+        return found
 
     def _agree(self, call: str, before: dict[Place, Any], failure: Exception | None) -> None:
         """Fail together, or else give every rank the shared values that any has changed."""

@@ -1,101 +1,88 @@
-"""Fine-tunes distilgpt2 on Python's documentation with AdamW and with ZenFlow, and plots both.
+"""Held-out loss with ZenFlow against AdamW's, from scratch and in a fine-tune.
 
-python -m benchmarks.zenflow_quality --plot docs/zenflow.svg
+python -m benchmarks.zenflow_quality [--plot docs/zenflow.svg]
 """
 
 import argparse
-from collections.abc import Iterator
-from pydoc_data.topics import topics
+import itertools
+import json
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import zerocore
+from benchmarks.tasks import TASKS, Task
 
-MODEL = "distilbert/distilgpt2"
-BASELINE, ZENFLOW = "Synchronous AdamW", "ZenFlow"
-HELD_OUT_TOKENS = 1024
-EVALUATIONS = 5
+STEPS = {"gpt": 2000, "distilgpt2": 200}
+TITLES = {"gpt": "The demo's GPT, from scratch", "distilgpt2": "Fine-tuning distilgpt2"}
+BASELINE = "AdamW"
+_ZENFLOW = {"topk_ratio": 0.1, "update_interval": 4}
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    BASELINE: {},
+    "ZenFlow": {"cpu_offload": True, "zenflow": _ZENFLOW | {"overlap_step": True}},
+    "ZenFlow without overlap": {"cpu_offload": True, "zenflow": _ZENFLOW},
+}
+EVALUATIONS = 4
 
-Curve = dict[int, float]
-
-
-def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=2)
-    parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
-    parser.add_argument("--lr", type=float, default=1e-4, help="it falls linearly to zero")
-    parser.add_argument("--topk-ratio", type=float, default=0.1)
-    parser.add_argument("--update-interval", type=int, default=4)
-    parser.add_argument("--plot", help="a file for the picture; needs matplotlib")
-    return parser.parse_args(argv)
+Curve = list[tuple[int, float]]
 
 
-def sequences(length: int) -> torch.Tensor:
-    """The documentation's paragraphs, each once, as shuffled rows of tokens."""
-    paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
-    encoded = AutoTokenizer.from_pretrained(MODEL)([f"{p}\n" for p in dict.fromkeys(paragraphs)])
-    tokens = torch.tensor([token for paragraph in encoded["input_ids"] for token in paragraph])
-    rows = tokens[: len(tokens) // length * length].view(-1, length)
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-
-
-def fine_tune(name: str, options: argparse.Namespace) -> Iterator[tuple[int, float | None]]:
-    """Each step's number, with the held-out loss where it was measured. Step 0 is the start."""
-    zero: dict[str, object] = {"stage": 2}
-    if name == ZENFLOW:
-        zenflow = {"topk_ratio": options.topk_ratio, "update_interval": options.update_interval}
-        zero |= {"cpu_offload": True, "zenflow": zenflow | {"overlap_step": True}}
-    # Without dropout, so that the optimizer is all that differs.
-    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
-    engine, *_ = zerocore.initialize(
-        model=model,
-        optimizer=torch.optim.AdamW(model.parameters(), options.lr),
-        lr_scheduler=lambda each: torch.optim.lr_scheduler.LinearLR(each, 1, 0, options.steps),
-        config={"train_batch_size": options.batch, "zero_optimization": zero},
-    )
-    rows, kept_back = sequences(options.length).to(engine.device), HELD_OUT_TOKENS // options.length
-    held_out, batches = rows[:kept_back].chunk(4), rows[kept_back:].split(options.batch)
-
-    def held_out_loss() -> float:
-        with torch.no_grad():
-            return sum(engine(each, labels=each).loss.item() for each in held_out) / len(held_out)
-
-    yield 0, held_out_loss()
-    for step in range(1, options.steps + 1):
-        batch = batches[(step - 1) % len(batches)]
-        engine.backward(engine(batch, labels=batch).loss)
+def train(task: Task, optimizer: str) -> Curve:
+    """The held-out loss after some of the steps. Only the last has the pending updates."""
+    config = task.config | {"zero_optimization": {"stage": 2} | OPTIMIZERS[optimizer]}
+    engine, *_ = zerocore.initialize(model=task.model, config=config)
+    rows = task.rows[torch.randperm(len(task.rows))].to(engine.device)
+    batches, curve = itertools.cycle(rows.split(engine.train_micro_batch_size_per_gpu())), []
+    for step in range(1, task.steps + 1):
+        engine.backward(task.loss(engine, next(batches)))
         engine.step()
-        if step == options.steps:
+        if step == task.steps:
             engine.flush()
-        is_due = (options.steps - step) % max(1, options.steps // EVALUATIONS) == 0
-        yield step, held_out_loss() if is_due else None
+        if (task.steps - step) % max(1, task.steps // EVALUATIONS) == 0:
+            curve.append((step, task.held_out_loss(engine)))
     engine.destroy()
+    return curve
 
 
 def plot(curves: dict[str, Curve], path: str) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(6, 3.4), layout="constrained")
-    for name, curve in curves.items():
-        axes.plot(list(curve), list(curve.values()), marker="o", label=name)
-    axes.set(xlabel="Step", ylabel="Held-out loss", title="distilgpt2 on Python's documentation")
-    axes.grid(alpha=0.3)
-    axes.legend()
+    figure, panels = pyplot.subplots(ncols=len(TITLES), figsize=(9, 3.4), layout="constrained")
+    for axes, (task, title) in zip(panels, TITLES.items(), strict=True):
+        for run, curve in curves.items():
+            its_task, optimizer, seed = run.split("/")
+            if its_task == task:
+                style = f"C{list(OPTIMIZERS).index(optimizer)}o" + ("-" if seed == "0" else "--")
+                axes.plot(*zip(*curve, strict=True), style, label=f"{optimizer}, seed {seed}")
+        axes.set(xlabel="Step", ylabel="Held-out loss", title=title)
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small")
     figure.savefig(path)
 
 
 def main() -> None:
-    options = parse_arguments()
-    curves = {
-        name: {step: loss for step, loss in fine_tune(name, options) if loss is not None}
-        for name in (BASELINE, ZENFLOW)
-    }
-    for step, expected in curves[BASELINE].items():
-        loss = curves[ZENFLOW][step]
-        print(f"{step:4}  AdamW {expected:.4f}  ZenFlow {loss:.4f}  {loss / expected - 1:+.2%}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=[*OPTIMIZERS][:2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
+    parser.add_argument("--json", type=Path, help="keeps the curves; a run in it is not repeated")
+    parser.add_argument("--plot", help="a file for the picture; needs matplotlib")
+    options = parser.parse_args()
+
+    kept = options.json
+    curves: dict[str, Curve] = json.loads(kept.read_text()) if kept and kept.exists() else {}
+    for task, seed, name in itertools.product(options.tasks, options.seeds, options.optimizers):
+        if (run := f"{task}/{name}/{seed}") not in curves:
+            torch.manual_seed(seed)
+            curves[run] = train(TASKS[task](options.steps or STEPS[task]), name)
+            if kept:
+                kept.write_text(json.dumps(curves))
+        loss, baseline = curves[run][-1][1], curves.get(f"{task}/{BASELINE}/{seed}")
+        change = f"{loss / baseline[-1][1] - 1:+.2%}" if baseline else ""
+        print(f"{task:11} seed {seed}  {name:24}{loss:.4f}  {change}", flush=True)
     if options.plot:
         plot(curves, options.plot)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.cuda.nccl
 
+from zerocore.accelerator import host
 from zerocore.accelerator.interface import Accelerator
 from zerocore.accelerator.target import BuildTarget
 from zerocore.errors import ZerocoreError
@@ -118,6 +119,11 @@ class CudaAccelerator(Accelerator):
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return tensor.is_pinned()
+
+    def cores_near_device(self) -> frozenset[int]:
+        gpu = torch.cuda.get_device_properties(self.current_device())
+        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        return host.cores_near(address)
 
     def manual_seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

@@ -43,6 +43,15 @@ def usable_cores() -> int:
     return max(1, math.floor(min(allowed, cgroup.core_limit())))
 
 
+def cores_near(pci_address: str, devices: Path = Path("/sys/bus/pci/devices")) -> frozenset[int]:
+    """The cores of a PCI device's NUMA node. It is empty where the system does not tell."""
+    try:
+        mask = int((devices / pci_address / "local_cpus").read_text().replace(",", ""), 16)
+    except (OSError, ValueError):
+        return frozenset()
+    return frozenset(core for core in range(mask.bit_length()) if mask >> core & 1)
+
+
 def total_memory() -> int:
     return int(min(psutil.virtual_memory().total, cgroup.memory_limit()))
 

@@ -165,6 +165,10 @@ class Accelerator(ABC):
         """Cores that this process can keep busy, given its affinity and any cgroup quota."""
         return host.usable_cores()
 
+    def cores_near_device(self) -> frozenset[int]:
+        """The cores of the NUMA node that this rank's device is attached to, if that is known."""
+        return frozenset()
+
     # Random numbers
 
     @abstractmethod

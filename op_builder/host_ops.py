@@ -50,7 +50,7 @@ class HostOps:
     def adam(
         self, segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplier: float
     ) -> None:
-        by_variant, left_over = tables.adam_tables(segments, settings, _HOST, _CHUNK)
+        by_variant, left_over = tables.adam_tables(segments, settings, _HOST, _CHUNK, True)
         reference.adam(left_over, settings, grad_multiplier)
         values = tables.AdamConstants.of(settings, grad_multiplier)
         constants = (c_float * len(values))(*values)

@@ -39,7 +39,7 @@ class AdamSegment(NamedTuple):
     """
 
     master: Tensor  # fp32, or bf16 without a `weight`. With `ties`, a bf16 `weight`'s remainder.
-    grad: Tensor  # fp32, bf16 or fp16. Only read.
+    grad: Tensor  # fp32, bf16 or fp16. Only read, unless it is the `result`.
     exp_avg: Tensor  # Both are fp32 or bf16. With `scales`, they are int8 and uint8 codes.
     exp_avg_sq: Tensor
     weight: Tensor | None  # The bf16 or fp16 copy of `master`, to be written.
@@ -47,6 +47,7 @@ class AdamSegment(NamedTuple):
     ties: Tensor | None = None  # A bit for each element; see Note [Split master].
     scales: tuple[Tensor, Tensor] | None = None  # Each moment's; see Note [8-bit moments].
     start: int = 0  # The first element's index in its parameter: a multiple of the block.
+    result: Tensor | None = None  # Where an fp32 master goes, if not in place. It may be `grad`.
 
     def cut(self, start: int, stop: int) -> "AdamSegment":
         """Views of some elements. `start` is a multiple of the block."""
@@ -56,7 +57,7 @@ class AdamSegment(NamedTuple):
 
         scales = self.scales and (part(self.scales[0], BLOCK), part(self.scales[1], BLOCK))
         master, grad, exp_avg, exp_avg_sq, weight = map(part, self[:5])
-        rest = self.step, part(self.ties, 8), scales, self.start + start
+        rest = self.step, part(self.ties, 8), scales, self.start + start, part(self.result)
         return AdamSegment(master, grad, exp_avg, exp_avg_sq, weight, *rest)
 
 

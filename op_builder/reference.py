@@ -51,6 +51,11 @@ def adam(segments: Sequence[AdamSegment], settings: AdamSettings, grad_multiplie
 
 
 def _adam(segment: AdamSegment, settings: AdamSettings, grad_multiplier: float) -> None:
+    if (result := segment.result) is not None:
+        apart = segment._replace(master=segment.master.clone(), result=None)
+        _adam(apart, settings, grad_multiplier)
+        result.copy_(apart.master)
+        return
     step_size, root_correction = settings.corrections(segment.step)
     stored: list[Tensor | Quantized] = [segment.master, segment.exp_avg, segment.exp_avg_sq]
     if segment.scales is not None:

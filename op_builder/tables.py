@@ -136,18 +136,23 @@ def zero_segment(variant: AdamVariant, length: int, device: torch.device) -> Ada
 
 
 def adam_tables(
-    segments: Sequence[AdamSegment], settings: AdamSettings, device: torch.device, chunk: int
+    segments: Sequence[AdamSegment],
+    settings: AdamSettings,
+    device: torch.device,
+    chunk: int,
+    has_results: bool = False,
 ) -> tuple[dict[AdamVariant, Table], list[AdamSegment]]:
     """Tables by variant, and the segments left over.
 
     A row holds length, first chunk, the eight addresses in AdamSegment's order, the seed of the
-    rounding, and as doubles the step size and the inverse of the root correction.
+    rounding, and as doubles the step size and the inverse of the root correction. For a kernel
+    that `has_results`, it ends with the address that the master is written to.
     """
     cells: dict[AdamVariant, list[int]] = defaultdict(list)
     factors_of_step: dict[int, list[int]] = {}
     left_over = []
     for segment in segments:
-        master, grad, exp_avg, exp_avg_sq, weight, step, ties, scales, start = segment
+        master, grad, exp_avg, exp_avg_sq, weight, step, ties, scales, start, result = segment
         length = master.numel()
         variant = adam_variant(segment)
         if not (
@@ -159,6 +164,7 @@ def adam_tables(
             and (ties is None or _has_byte_for_each(8, ties, length, device))
             and (ties is not None) == (variant.master is torch.int16)
             and _are_moments(variant.moments, exp_avg_sq.dtype, scales, length, device)
+            and (result is None or (has_results and _is_result(result, master, device)))
             and (variant in cells or variant in ADAM_VARIANTS)
         ):
             left_over.append(segment)
@@ -173,7 +179,14 @@ def adam_tables(
             row.append(0 if ties is None else ties.data_ptr())
             row += (0, 0) if scales is None else (scales[0].data_ptr(), scales[1].data_ptr())
             row += (noise_seed(start, step), *factors_of_step[step])
-    return {variant: table_of(flat, 13, chunk) for variant, flat in cells.items()}, left_over
+            if has_results:
+                row.append((master if result is None else result).data_ptr())
+    width = 14 if has_results else 13
+    return {variant: table_of(flat, width, chunk) for variant, flat in cells.items()}, left_over
+
+
+def _is_result(result: Tensor, master: Tensor, device: torch.device) -> bool:
+    return fits(result, master.numel(), device) and result.dtype is master.dtype is torch.float32
 
 
 def _are_moments(

@@ -12,6 +12,7 @@ struct AdamSegment : Extent {
   uint8_t *ties, *exp_avg_scales, *exp_avg_sq_scales;
   int64_t seed;
   double step_size, inverse_root_correction;
+  void* result;
 };
 
 // In the order of tables.AdamConstants.
@@ -42,6 +43,7 @@ struct Adam {
   const AdamConstants c;
   const int grad_dtype;
   Master* const masters = (Master*)segment.master;
+  Master* const results = (Master*)segment.result;
   Weight* const weights = (Weight*)segment.weight;
   Moment* const exp_avgs = (Moment*)segment.exp_avg;
   Moment* const exp_avg_sqs = (Moment*)segment.exp_avg_sq;
@@ -80,7 +82,7 @@ struct Adam {
     if constexpr (kIsSplit) {
       store(SplitMaster{weights, masters, segment.ties}, at, master, lanes);
     } else {
-      store(masters + at, master, noise(segment.seed, at, kMasterFactor), lanes);
+      store(results + at, master, noise(segment.seed, at, kMasterFactor), lanes);
       if constexpr (kHasCopy) store(weights + at, master, lanes);
     }
   }

@@ -122,6 +122,9 @@ class Event:
     def wait(self, stream=None):
         self._accelerator.wait((stream or self._accelerator.current_stream()).name, self._mark)
 
+    def query(self):
+        return False
+
     def synchronize(self):
         self._accelerator.wait(self._accelerator.thread, self._mark)
         self._accelerator.device_waits.append(sorted(map(str, call_sites())))

@@ -31,6 +31,7 @@ from tests.streams.accelerator import (
 from tests.streams.races import Access, Work
 from zerocore.comm.communicators import get_communicators
 from zerocore.op_builder import OpBuilder, ops_for
+from zerocore.zero.grads.downloads import adding_thread
 from zerocore.zero.host_copies import host_copies
 
 _TORCH, _HERE = f"{Path(torch.__file__).parent}/", __file__
@@ -42,7 +43,10 @@ _SHOW_THE_HOST_A_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_out
 _OPS = {
     "sum_squares": lambda tensors: (tensors, []),
     "scale": lambda tensors, multiplier: ([], tensors),
-    "adam": lambda segments, *_: ([s.grad for s in segments], [(s[0], *s[2:]) for s in segments]),
+    "adam": lambda segments, *_: (
+        [s[:2] for s in segments],
+        [(s.master if s.result is None else (), *s[2:]) for s in segments],
+    ),
     "accumulate": lambda total, parts, overwrite: (parts, total),
     "pack": lambda flat, offsets, sources, multiplier: (sources, flat),
 }
@@ -211,18 +215,18 @@ def recording():
         return recorder.finish_collective(work, lambda: real_wait(work, *arguments))
 
     threading = SimpleNamespace(Thread=functools.partial(Thread, accelerator))
+    executor = functools.partial(Executor, accelerator)
     replacements = {
         "zerocore.accelerator.choice._current": accelerator,
         "zerocore.op_builder.OpBuilder.load": load,
         "zerocore.checkpoint.background.threading": threading,
-        "zerocore.optim.zenflow.worker.ThreadPoolExecutor": functools.partial(
-            Executor, accelerator
-        ),
+        "zerocore.optim.zenflow.worker.ThreadPoolExecutor": executor,
+        "zerocore.zero.grads.downloads.ThreadPoolExecutor": executor,
         "torch.distributed.Work.wait": wait,
         **_tensor_methods(recorder),
     }
     with contextlib.ExitStack() as stack:
-        for cached in (ops_for, host_copies):
+        for cached in (ops_for, host_copies, adding_thread):
             cached.cache_clear()
             stack.callback(cached.cache_clear)
         for target, replacement in replacements.items():

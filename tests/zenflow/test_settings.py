@@ -58,7 +58,6 @@ def test_transfers_per_step(ranks, precision, stage, offload):
             for step in range(12):
                 engine.backward(engine(gradients_at(step, shapes)))
                 engine.step()
-                engine.train_state.model.adopt_edits()  # It waits for the gradient to have left.
                 counts.append(copied.total())
             model = (640 + 640) * (4 if precision == "fp32" else 2)
             moments_each_way = 2 * 4 * 0.1 * (640 + 640) * offload

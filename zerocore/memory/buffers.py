@@ -177,14 +177,15 @@ class _Gradients:
         self._in_flight = 0
         self._bucket_in_flight: BucketPlan | None = None
         self._sum_to_come = 0  # What waiting for the reduce-scatter in flight will allocate.
-        self._downloads: deque[int] = deque(maxlen=MOST_DOWNLOADS + 1)
+        self._downloading: deque[int] = deque(maxlen=MOST_DOWNLOADS)  # Kept on the device.
+        self._arrivals: dict[BucketPlan, int] = {}  # On the host; see Note [Downloads].
 
     def now(self, gradients: int = 0, buffers: int = 0) -> tuple[int, int, int]:
         """The columns of `Held`, with some bytes more."""
         gradients += sum(self._sums.values()) + self._unpacked.total()
         gradients -= sum(self._unallocated.values())
         buffers += self._in_flight + self._weights.nbytes + sum(self._packed.values())
-        return gradients, buffers, sum(self._downloads)
+        return gradients, buffers + sum(self._downloading), sum(self._arrivals.values())
 
     def arrive(self, name: str) -> int:
         """Take a gradient, which the trace counts for the length of its mark. Returns its bytes."""
@@ -209,6 +210,7 @@ class _Gradients:
         self._allocate_shard(self._bucket_in_flight)
         self._reach(buffers=self._sum_to_come)
         self._counted_twice = 0
+        self._downloading.clear()
 
     def _dispatch(self, plan: BucketPlan, last_gradient: int = 0) -> None:
         buffer, shard = self._buffers[plan], self._shards[plan]
@@ -238,7 +240,8 @@ class _Gradients:
                 output = summed = shard.nbytes
             # Only a first gradient of the right dtype lands in place.
             fits = summed or width == shard.dtype.itemsize
-            self._downloads.append(0 if fits and plan not in self._filled else output)
+            if not fits or plan in self._filled:
+                self._arrivals[plan] = output
             self._filled.add(plan)
         self._allocate_shard(self._bucket_in_flight)
         if uses_backend and self._overlaps:
@@ -248,6 +251,8 @@ class _Gradients:
             self._allocate_shard(plan)
             self._reach(-last_gradient, in_flight + max(summed, self._sum_to_come))
             self._in_flight = self._sum_to_come = 0
+        if shard.tier is Tier.HOST and self._on_gpu:
+            self._downloading.append(output)
 
     def _allocate_shard(self, plan: BucketPlan | None) -> None:
         if plan is not None:

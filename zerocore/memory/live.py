@@ -94,6 +94,8 @@ def _holdings(model: ShardedModel) -> Iterator[tuple[Category, Tier, torch.Tenso
         for gradient in (*waiting, bucket.local_grads.sum):
             if gradient is not None:
                 yield "gradients", Tier.DEVICE, gradient
+        if (arrival := bucket.grad_shard.downloads.arrival) is not None:
+            yield "buffers", Tier.HOST, arrival
     yield from (("buffers", Tier.DEVICE, each) for each in model.reducer.buffers())
     if model.optimizer is not None:
         yield from model.optimizer.other_tensors()

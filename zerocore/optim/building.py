@@ -101,7 +101,7 @@ class OptimizerFactory:
         buffers = declare_buffers(plan, self._config, keys, is_fused and self._zenflow is None)
         if self._zenflow is None or not plan.is_trained:
             return buffers
-        return zenflow.declare_buffers(plan, buffers, self._zenflow)
+        return zenflow.declare_buffers(plan, buffers, self._config)
 
     def build(self, model: ShardedModel) -> ShardOptimizer:
         """An optimizer without state, for the model's current buckets."""

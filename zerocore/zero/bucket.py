@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from zerocore.accelerator.interface import Event
 from zerocore.comm.collectives import Collectives, Handle
 from zerocore.comm.kept import Kept
 from zerocore.comm.messages import Pass
@@ -80,6 +81,7 @@ class Bucket:
         slices = [fragment.in_shard for fragment in self.fragments]
         self.store = Store(buffers, overlap(self.param_range, own)[0], slices, collectives.empty)
         self.param_copy: ParamCopy | None = None
+        self.upload: Event | None = None  # Ends a write to the optimizer shard's weights.
 
         self.state = ShardState.SHARDED if sharding.reshards else ShardState.PERSISTENT
         self.edits, self.loans, self.passes = Edits(plan), Loans(self), collectives.passes
@@ -317,6 +319,11 @@ class Bucket:
     def all_gather_params(self) -> Handle[torch.Tensor]:
         """Launch the all-gather of the updated parameters among the replicas."""
         param, own = self.store[PARAM], self.store.shard(PARAM)
+        upload, self.upload = self.upload, None
+        if upload is not None:
+            if self._replicas.is_alone:
+                return Handle(param, upload)
+            upload.wait()
         if not self.is_offloaded or self._replicas.is_alone:
             return self._replicas.all_gather_into(param, own)
         # Only the device is connected to the other ranks.
@@ -369,8 +376,6 @@ class Bucket:
 
         No peer may be reading the parameter shard meanwhile.
         """
-        if self.plan.is_trained:
-            self.grad_shard.reclaim()
         if self.state is ShardState.PERSISTENT:
             self.persistent_views.copy_in(self.store[PARAM])
         else:

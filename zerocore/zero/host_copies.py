@@ -21,18 +21,28 @@ class HostCopies:
         self._accelerator = get_accelerator()
         self._downward, self._upward = self._accelerator.Stream(), self._accelerator.Stream()
 
-    def to_host(self, target: torch.Tensor, source: torch.Tensor) -> Event:
-        """Start copying device memory to the host."""
-        self._accelerator.record_stream(source, self._downward)
+    def to_host(self, target: torch.Tensor, source: torch.Tensor, is_kept: bool = False) -> Event:
+        """Start copying device memory to the host. `is_kept`: `source` outlives the event."""
+        if not is_kept:
+            self._accelerator.record_stream(source, self._downward)
         with self._on(self._downward):
-            target.copy_(source, non_blocking=True)
+            _start_copy(target, source)
         return self._downward.record_event()
 
     def to_device(self, target: torch.Tensor, source: torch.Tensor) -> Event:
         """Start copying host memory to the device. Wait for the event before dropping `target`."""
         with self._on(self._upward):
-            target.copy_(source, non_blocking=True)
+            _start_copy(target, source)
         return self._upward.record_event()
+
+    def among_downloads(self, source: torch.Tensor) -> AbstractContextManager[None]:
+        """A block whose device work reads `source` like a download, and takes its turn as one."""
+        self._accelerator.record_stream(source, self._downward)
+        return self._on(self._downward)
+
+    def among_uploads(self) -> AbstractContextManager[None]:
+        """A block whose device work takes its turn as an upload."""
+        return self._on(self._upward)
 
     def behind_uploads(self) -> AbstractContextManager[None]:
         """A block whose device work waits for the uploads, without holding up other work."""
@@ -53,3 +63,7 @@ class HostCopies:
 def host_copies() -> HostCopies:
     """This process's streams."""
     return HostCopies()
+
+
+def _start_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.copy_(source, non_blocking=True)

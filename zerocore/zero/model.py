@@ -30,6 +30,7 @@ from zerocore.zero.describe import ParamGroups
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.grads.reducer import LossScale, Reducer
 from zerocore.zero.handover import Saved, restore_state, save_state
+from zerocore.zero.numa import bind_to_device
 from zerocore.zero.optimizer import OptimizerFactory, ShardOptimizer
 from zerocore.zero.overlap import ParamAllGather
 from zerocore.zero.params import Fragment, ParamInfo
@@ -78,6 +79,8 @@ class ShardedModel:
 
         control = world_control("initialize")
         check_same_config(control, config)
+        if offloads or config.zero_optimization.offload_param.device != "none":
+            bind_to_device(control)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
         self._build(plan_model(self, control), control.call)
         control.run(self._compile_kernels)

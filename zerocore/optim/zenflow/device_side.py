@@ -9,7 +9,7 @@ from zerocore.accelerator.interface import Event
 from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.selection import Selection
-from zerocore.optim.zenflow.staging import gather, scatter
+from zerocore.optim.zenflow.transfers import gather, gathered, on_device, on_host, scatter
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.host_copies import host_copies
 from zerocore.zero.store import GRAD, MASTER, PARAM, Tier
@@ -30,20 +30,29 @@ class DeviceSide:
         self._device, plan = bucket.group.device, bucket.plan
         self.columns = ColumnMap([each.strip(True) for each in selections], len(whole[0]))
         length, empty_host = self.columns.length, get_accelerator().empty_host
-        # Only what is copied at every step is pinned.
-        is_pinned, param = bucket.store.declared[MASTER].is_pinned, bucket.store.declared[PARAM]
         master = empty_host(length, plan.master_dtype)
-        moments = empty_host(2 * length, plan.master_dtype, offload and is_pinned)
-        moments = moments.view(2, length)
+        moments = self._empty_moments() if offload else master.new_empty(2, length)
         for packed, flat in zip((master, *moments), whole, strict=True):
             gather(packed, flat, self.columns)
-        self.master = self._upload(master)
-        self.moments = moments if offload else self._upload(moments)
-        self._host_weights: torch.Tensor | None = None  # On their way from or to offload_param's.
-        if param.tier is Tier.HOST:
-            self._host_weights = empty_host(length, plan.dtype, param.is_pinned)
+        self.master = on_device(master)
+        self.moments = moments if offload else on_device(moments)
+        self._host_weights = self._empty_weights()  # On their way from or to offload_param's.
         self._moments_saved: Event | None = None
         self._weights_saved: Event | None = None
+
+    def follow_selection(
+        self, columns: ColumnMap, master: torch.Tensor, moments: torch.Tensor
+    ) -> None:
+        """Take the state of other columns, which is on the device."""
+        is_resized = columns.length != self.columns.length
+        self.columns, self.master = columns, master
+        if is_resized:
+            self._host_weights = self._empty_weights()
+        if self._offload:
+            self.moments = self._empty_moments() if is_resized else self.moments
+            self._moments_saved = host_copies().to_host(self.moments, moments)
+        else:
+            self.moments = moments
 
     def step(self, settings: Sequence[AdamSettings], multiplier: float) -> None:
         """Take an Adam step on the used parameters. `settings` has each optimizer group's."""
@@ -56,10 +65,10 @@ class DeviceSide:
             selection.device_step += 1
         if not stepping or not self.columns.length:
             return
-        gradient, weights = self._gather(self._bucket.store[GRAD]), self._fetch_weights()
+        gradient, weights = gathered(self._bucket.store[GRAD], self.columns), self._fetch_weights()
         if weights.dtype == self.master.dtype:
             self.master = weights
-        moments = self._fetch_moments()
+        moments = self.fetch_moments()
         by_group: dict[int, list[AdamSegment]] = {}
         for selection, span in stepping:
             weight = None if weights is self.master else weights[span]
@@ -82,17 +91,17 @@ class DeviceSide:
 
     def unpack_into(self, whole: Sequence[torch.Tensor]) -> None:
         """Write the master and both moments back to their places on the host."""
-        master = _download(self.master)  # Downloads run in order, so the moments' is done too.
-        moments = self.moments if self._offload else _download(self.moments)
+        master = on_host(self.master)  # Downloads run in order, so the moments' is done too.
+        moments = self.moments if self._offload else on_host(self.moments)
         for packed, flat in zip((master, *moments), whole, strict=True):
             scatter(packed, flat, self.columns)
 
     def _fetch_weights(self) -> torch.Tensor:
         """The weights as they are now, since the script may have edited them."""
         if self._host_weights is None:
-            return self._gather(self._bucket.store.shard(PARAM))
+            return gathered(self._bucket.store.shard(PARAM), self.columns)
         gather(self._host_weights, self._bucket.store.shard(PARAM), self.columns)
-        return self._upload(self._host_weights)
+        return on_device(self._host_weights)
 
     def _write_weights(self, weights: torch.Tensor) -> None:
         if self._host_weights is None:
@@ -100,25 +109,22 @@ class DeviceSide:
         else:
             self._weights_saved = host_copies().to_host(self._host_weights, weights)
 
-    def _fetch_moments(self) -> torch.Tensor:
+    def fetch_moments(self) -> torch.Tensor:
+        """Both, on the device."""
         if not self._offload:
             return self.moments
         if self._moments_saved is not None:
             self._moments_saved.wait()
-        return self._upload(self.moments)
+        return on_device(self.moments)
 
-    def _gather(self, flat: torch.Tensor) -> torch.Tensor:
-        packed = flat.new_empty(self.columns.length)
-        gather(packed, flat, self.columns)
-        return packed
+    def _empty_moments(self) -> torch.Tensor:
+        state, length = self._bucket.store.declared[MASTER], self.columns.length
+        return (
+            get_accelerator().empty_host(2 * length, state.dtype, state.is_pinned).view(2, length)
+        )
 
-    def _upload(self, source: torch.Tensor) -> torch.Tensor:
-        target = torch.empty_like(source, device=self._device)
-        host_copies().to_device(target, source).wait()
-        return target
-
-
-def _download(source: torch.Tensor) -> torch.Tensor:
-    target = torch.empty_like(source, device="cpu")
-    host_copies().to_host(target, source).synchronize()
-    return target
+    def _empty_weights(self) -> torch.Tensor | None:
+        param = self._bucket.store.declared[PARAM]
+        if param.tier is not Tier.HOST:
+            return None
+        return get_accelerator().empty_host(self.columns.length, param.dtype, param.is_pinned)

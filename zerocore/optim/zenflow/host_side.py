@@ -1,81 +1,21 @@
 """The unselected elements of one bucket, which the host updates once per window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
 from zerocore.accelerator.interface import Event
-from zerocore.config.zero import ZenFlowConfig
-from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings, Unpacked, ops_for
 from zerocore.op_builder.columns import ColumnMap
+from zerocore.optim.zenflow.buffers import HostBuffers
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.selection import Selection
-from zerocore.optim.zenflow.staging import Staging, scatter
+from zerocore.optim.zenflow.transfers import download, gathered, on_host, scatter, upload
+from zerocore.optim.zenflow.window import WindowStep, window_step
 from zerocore.optim.zenflow.worker import Job, Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.edits import checksum
-from zerocore.zero.plan import BucketPlan
-from zerocore.zero.store import GRAD, MASTER, PARAM, PARAM_COPY, Buffer, Store, Tier, state_name
-
-RESULT = "zenflow.result"
-_SUM, _CLOSED_SUM, _ROUNDED = "zenflow.sum", "zenflow.closed_sum", "zenflow.rounded"
-
-
-def declare_buffers(
-    plan: BucketPlan, offloaded: dict[str, Buffer], config: ZenFlowConfig
-) -> dict[str, Buffer]:
-    """ZenFlow's buffers, from those of plain offload.
-
-    The gradient stays on the device and there is no copy of the weights, since ZenFlow moves only
-    the parts of both that it needs.
-    """
-    buffers = {name: buffer for name, buffer in offloaded.items() if name != PARAM_COPY}
-    wide, is_pinned = buffers[state_name("exp_avg")], buffers[GRAD].is_pinned
-    buffers[GRAD] = buffers[GRAD]._replace(tier=Tier.DEVICE)
-    buffers[MASTER] = wide._replace(is_pinned=is_pinned)
-    buffers[_SUM] = wide._replace(category="gradients")
-    if config.overlap_step:
-        buffers[RESULT] = buffers[MASTER]._replace(category="buffers")
-        buffers[_CLOSED_SUM] = buffers[_SUM]
-    if plan.dtype != plan.master_dtype:
-        buffers[_ROUNDED] = buffers[MASTER]._replace(dtype=plan.dtype, category="buffers")
-    # For the planner. DeviceSide allocates these itself, to fit each selection.
-    selected = wide._replace(numel=int(wide.numel * config.topk_ratio), tier=Tier.DEVICE)
-    tier = Tier.HOST if config.offload else Tier.DEVICE
-    buffers["zenflow.selected_master"] = selected
-    buffers["zenflow.selected_moments"] = selected._replace(numel=2 * selected.numel, tier=tier)
-    return buffers
-
-
-@dataclass
-class HostBuffers:
-    """Each is as long as the optimizer shard. Without overlap some are the same tensor."""
-
-    master: torch.Tensor  # What the weights were last made from.
-    result: torch.Tensor  # What the update writes: the master to come.
-    exp_avg: torch.Tensor
-    exp_avg_sq: torch.Tensor
-    window_sum: torch.Tensor
-    closed_sum: torch.Tensor  # What the update reads. It leaves zeros.
-    rounded: torch.Tensor | None  # `result` in 16 bits, if the weights are.
-
-    @classmethod
-    def of(cls, store: Store) -> "HostBuffers":
-        """The store's buffers, with zeros for the moments and sums."""
-        zeroed = (state_name("exp_avg"), state_name("exp_avg_sq"), _SUM)
-        exp_avg, exp_avg_sq, window_sum = (store[name].zero_() for name in zeroed)
-        master = result = store[MASTER]
-        closed_sum = window_sum
-        if RESULT in store.declared:
-            result, closed_sum = store[RESULT].copy_(master), store[_CLOSED_SUM].zero_()
-        rounded = store[_ROUNDED] if _ROUNDED in store.declared else None
-        return cls(master, result, exp_avg, exp_avg_sq, window_sum, closed_sum, rounded)
-
-    @property
-    def adam_state(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """What goes along with an element that changes sides."""
-        return self.master, self.exp_avg, self.exp_avg_sq
+from zerocore.zero.store import GRAD, PARAM
 
 
 class HostSide:
@@ -87,84 +27,93 @@ class HostSide:
         selections: Sequence[Selection],
         buffers: HostBuffers,
         worker: Worker,
-        staging: Staging,
         has_result: bool,
     ) -> None:
         """Packs `buffers`, which must be in the bucket's order."""
         self._bucket, self._selections, self._buffers = bucket, selections, buffers
-        self._worker, self._staging = worker, staging
+        self._worker = worker
         self.columns = ColumnMap([each.strip(False) for each in selections], len(buffers.master))
-        self._packed = slice(self.columns.length)
         for buffer in {*buffers.adam_state, buffers.result, buffers.window_sum}:
-            buffer[self._packed] = staging.pick(buffer, self.columns, on_host=True)
-        buffers.window_sum[self.columns.length :] = 0
+            buffer[self._packed] = gathered(buffer, self.columns)
         self.has_result = has_result
-        self._fetching: Job | None = None
+        self._adding: Job | None = None
         self._updating: Job | None = None
         self._uploaded: Event | None = None
         # Of the weights as the master would make them, and as the result would.
         self._checksum = checksum(buffers.master[self._packed].to(bucket.plan.dtype))
         self._result_checksum = self._seal() if has_result else self._checksum
 
-    def add_gradient(self, multiplier: float) -> None:
-        """Start adding the step's gradient to the window's."""
-        bucket, spans = self._bucket, []
+    def follow_selection(self, columns: ColumnMap, master_checksum: torch.Tensor) -> None:
+        """The state has been packed anew, with nothing pending."""
+        self.columns, self._checksum = columns, master_checksum
+
+    def download_gradient(self) -> Event | None:
+        """Start fetching the step's gradient, if there is one."""
+        if not (self._bucket.grad_shard.used and self.columns.length):
+            return None
+        self._worker.wait([self._adding])
+        return download(self._buffers.arrival[self._packed], self._bucket.store[GRAD], self.columns)
+
+    def add_gradient(self, downloaded: Event | None, multiplier: float) -> None:
+        """Start adding it to the window's. A parameter's first overwrites."""
+        runs: list[tuple[slice, bool]] = []
         for selection, span in zip(self._selections, self.columns.spans, strict=True):
             if selection.fragment.is_used and selection.has_rest:
-                selection.in_window = True
-                spans.append(span)
-        if not spans or not self.columns.length:
+                is_first, selection.in_window = not selection.in_window, True
+                if runs and (runs[-1][0].stop, runs[-1][1]) == (span.start, is_first):
+                    span = slice(runs.pop()[0].start, span.stop)
+                runs.append((span, is_first))
+        if downloaded is None:
             return
-        if all(fragment.is_used for fragment in bucket.fragments):
-            spans = [self._packed]
-        gradient, dtype, total = (
-            bucket.store[GRAD],
-            bucket.grad_shard.lossless_dtype,
-            self._buffers.window_sum,
-        )
-        ready = self._staging.prepare(self.columns.length, gradient.dtype, dtype)
+        total, arrival = self._buffers.window_sum, self._buffers.arrival
 
         def add() -> None:
-            arrival = self._staging.fetch(gradient, self.columns, dtype, ready)
-            for span in spans:
-                total[span].add_(arrival[span], alpha=multiplier)
+            downloaded.synchronize()
+            for span, is_first in runs:
+                scaled = Unpacked([0], [arrival[span]], multiplier, total.dtype)
+                ops_for(total.device).accumulate(total[span], [scaled], is_first)
 
-        self._fetching = job = self._worker.add_up(add)
-        bucket.grad_shard.lend(lambda: self._worker.wait([job]))
+        self._adding = self._worker.add_up(add)
 
     def start_update(self, settings: Sequence[AdamSettings], window_length: int) -> None:
         """Close the window. The last result must have been installed."""
-        buffers, packed = self._buffers, self._packed
-        fetching, uploaded = self._fetching, self._uploaded
-        buffers.window_sum, buffers.closed_sum = buffers.closed_sum, buffers.window_sum
-        state = (buffers.result, buffers.closed_sum, buffers.exp_avg, buffers.exp_avg_sq)
-        by_group: dict[int, list[AdamSegment]] = {}
+        if not any(selection.in_window for selection in self._selections):
+            for selection in self._selections:
+                selection.open_window()
+            return
+        buffers, packed, uploaded = self._buffers, self._packed, self._uploaded
+        total, master, result = buffers.close_window(), buffers.master, buffers.result
+        rounded = buffers.rounded
+        by_step: dict[WindowStep, list[AdamSegment]] = {}
+        unused = []
         for selection, span in zip(self._selections, self.columns.spans, strict=True):
             if selection.in_window:
-                selection.host_step += 1
-                result, total, exp_avg, exp_avg_sq = (buffer[span] for buffer in state)
-                by_group.setdefault(selection.fragment.info.group_index or 0, []).append(
-                    AdamSegment(result, total, exp_avg, exp_avg_sq, None, selection.host_step)
-                )
+                step = window_step(selection, settings, window_length)
+                selection.host_step = step.host_step
+                state = master[span], total[span], buffers.exp_avg[span], buffers.exp_avg_sq[span]
+                weight = None if rounded is None else rounded[span]
+                segment = AdamSegment(*state, weight, step.host_step)
+                by_step.setdefault(step, []).append(segment._replace(result=result[span]))
+            else:
+                unused.append(span)
             selection.open_window()
 
         def update() -> None:
-            if fetching is not None:
-                fetching.result()
             if uploaded is not None:
                 uploaded.synchronize()
-            buffers.result[packed].copy_(buffers.master[packed])
-            for index, segments in by_group.items():
-                ops_for(buffers.result.device).adam(segments, settings[index], 1 / window_length)
-            buffers.closed_sum[packed].zero_()
-            self._result_checksum = self._seal()
+            for step, segments in by_step.items():
+                step.take(segments)
+            for span in unused:
+                result[span] = master[span]
+                if rounded is not None:
+                    rounded[span] = master[span]
+            self._result_checksum = checksum((result if rounded is None else rounded)[packed])
 
-        if by_group:
-            self.has_result, self._updating = True, self._worker.update(update)
+        self.has_result, self._updating = True, self._worker.update(update)
 
     def wait_for_worker(self) -> None:
         """Block until the buffers may be read."""
-        self._worker.wait([self._fetching, self._updating])
+        self._worker.wait([self._adding, self._updating])
 
     def wait(self) -> None:
         """Block until neither the worker nor an upload uses the buffers."""
@@ -174,36 +123,32 @@ class HostSide:
 
     def checksum_now(self) -> torch.Tensor:
         """Start summing the unselected weights, for `adopt_edits`."""
-        weights, on_host = self._bucket.store.shard(PARAM), self._bucket.is_offloaded
-        return checksum(self._staging.pick(weights, self.columns, on_host))
+        return checksum(gathered(self._bucket.store.shard(PARAM), self.columns))
 
     def adopt_edits(self, now: torch.Tensor, was_edited: bool) -> None:
         """Take over the script's edits to the weights. Without any, this costs no transfer."""
         bucket, buffers, packed = self._bucket, self._buffers, self._packed
         if not was_edited and int(now) == int(self._checksum):
             return
-        weights = bucket.store.shard(PARAM)
-        if bucket.is_offloaded:
-            current = self._staging.pick(weights, self.columns, on_host=True)
-        else:
-            ready = self._staging.prepare(self.columns.length, weights.dtype)
-            current = self._staging.fetch(weights, self.columns, weights.dtype, ready)
-        adopt_edits(current, buffers.master[packed], buffers.result[packed])
+        current = gathered(bucket.store.shard(PARAM), self.columns)
+        result = buffers.result if self.has_result else buffers.master
+        weights = current if bucket.is_offloaded else on_host(current)
+        adopt_edits(weights, buffers.master[packed], result[packed])
         self._checksum = now
         if self.has_result:
             self._result_checksum = self._seal()
 
     def install(self) -> None:
-        """Write the result into the unselected weights, and nowhere else."""
+        """Start writing the result into the unselected weights, and nowhere else."""
         if not self.has_result:
             return
-        buffers, weights = self._buffers, self._bucket.store.shard(PARAM)
+        bucket, buffers = self._bucket, self._buffers
         source = (buffers.result if buffers.rounded is None else buffers.rounded)[self._packed]
-        if self._bucket.is_offloaded:
-            scatter(source, weights, self.columns)
+        if bucket.is_offloaded:
+            scatter(source, bucket.store.shard(PARAM), self.columns)
         else:
-            self._uploaded = self._staging.deliver(source, weights, self.columns)
-        buffers.master, buffers.result = buffers.result, buffers.master
+            bucket.upload = self._uploaded = upload(source, bucket.store.shard(PARAM), self.columns)
+        buffers.promote_result()
         self.has_result, self._checksum = False, self._result_checksum
 
     def unpack(self, selected: DeviceSide) -> None:
@@ -217,6 +162,10 @@ class HostSide:
         buffers.result.copy_(buffers.master)
         if result is not None:
             scatter(result, buffers.result, self.columns)
+
+    @property
+    def _packed(self) -> slice:
+        return slice(self.columns.length)
 
     def _seal(self) -> torch.Tensor:
         """Make the result ready to be installed, and return its checksum."""

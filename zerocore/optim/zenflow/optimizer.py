@@ -17,10 +17,10 @@ from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
 from zerocore.optim.zenflow.host_side import HostSide
 from zerocore.optim.zenflow.pending import PendingUpdates, Settings
+from zerocore.optim.zenflow.reselection import Reselection
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
-from zerocore.optim.zenflow.staging import Staging
 from zerocore.optim.zenflow.state_dict import StateDicts, add_change
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
@@ -45,10 +45,8 @@ class ZenFlow(ShardOptimizer):
         self.config, self.worker = config, worker
         self.selection_interval = steps_between_selections(config, steps_per_epoch)
         self.position = Position()
-        self._staging = Staging(model.config.zero_optimization.offload_optimizer.pin_memory)
         self._splits: dict[Bucket, Split] = {
-            bucket: Split(bucket, worker, self._staging, config.offload)
-            for bucket in model.trained_buckets
+            bucket: Split(bucket, worker, config.offload) for bucket in model.trained_buckets
         }
         self._overwritten: set[Fragment] = set()
         self._pending = PendingUpdates(
@@ -82,11 +80,14 @@ class ZenFlow(ShardOptimizer):
         sides = [split.pack() for split in self._splits.values()]
         for device, _ in sides:
             device.step(settings, multiplier)
+        downloads = [host.download_gradient() for _, host in sides]
         if closes:
             self._land_result()
-        for device, host in reversed(sides):  # In the order in which backward will want them back.
+        for (device, host), downloaded in zip(sides, downloads, strict=True):
             device.finish_step()
-            host.add_gradient(multiplier)
+            host.add_gradient(downloaded, multiplier)
+            if downloaded is not None and self.model.has_step_hooks:
+                downloaded.wait()  # A hook may edit the gradient.
         if closes:
             self._close_window(settings, wait=is_warming_up or not self.config.overlap_step)
 
@@ -157,19 +158,16 @@ class ZenFlow(ShardOptimizer):
         with self._changing_state():
             for split in self._splits.values():
                 split.make_whole()
-        self._staging.release()
 
     def other_tensors(self) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
         for split in self._splits.values():
             yield from (("optimizer", *each) for each in split.selected_tensors())
-        yield from (("buffers", *each) for each in self._staging.tensors())
 
     def close(self) -> None:
         with self.model.order.lock:
             self._pending.close()
             self._splits.clear()
         self.state_dicts.close()
-        self._staging.release()
 
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
@@ -205,10 +203,10 @@ class ZenFlow(ShardOptimizer):
     def _select(
         self, scores: dict[Selection, torch.Tensor], settings: Sequence[AdamSettings]
     ) -> None:
-        for selection, own in scores.items():
-            fragment, ratio = selection.fragment, self.config.topk_ratio
-            group_settings = settings[fragment.info.group_index or 0]
-            self._splits[fragment.bucket].select(fragment.index, own, ratio, group_settings)
+        reselection = Reselection(self.config.topk_ratio, settings)
+        for split in self._splits.values():
+            reselection.select(split, [scores[each] for each in split.selections])
+        reselection.finish()
         self.position.next_selection = self.position.steps + self.selection_interval
 
     def _vote(self, scores: dict[Selection, torch.Tensor]) -> bool:
@@ -217,9 +215,8 @@ class ZenFlow(ShardOptimizer):
         for selection, own in scores.items():
             if selection.has_selected and selection.has_rest:
                 selection.note_norms(own)
-                fragment = (
-                    selection.fragment
-                )  # Each rank that holds a matrix casts a part of its vote.
+                fragment = selection.fragment
+                # Each rank that holds a matrix casts a part of its vote.
                 weight = Fraction(1, fragment.bucket.group.size * fragment.copies)
                 voters += weight
                 ayes += weight * selection.votes(self.position.window_length)
@@ -246,7 +243,7 @@ class ZenFlow(ShardOptimizer):
             host.install()
 
     def _close_window(self, settings: Sequence[AdamSettings], wait: bool) -> None:
-        for split in reversed(self._splits.values()):
+        for split in self._splits.values():
             split.pack().host.start_update(settings, self.position.window_length)
         self.position.window_length, self.position.has_pending_result = 0, not wait
         for host in self._wait_for_hosts() if wait else ():

@@ -3,8 +3,8 @@
 Note [Two forms]
 ----------------
 While training, the state is *packed*: each side has its own elements end to end, so that the Adam
-op and the transfers run on plain ranges. For a selection, a checkpoint or a getter it is made
-*whole*: all of it on the host, in the bucket's order, where a fragment is a slice. Changing form
+op and the transfers run on plain ranges. For a checkpoint or a getter it is made *whole*:
+all of it on the host, in the bucket's order, where a fragment is a slice. Changing form
 only moves elements, so it never changes a number.
 """
 
@@ -14,17 +14,19 @@ from typing import NamedTuple
 
 import torch
 
-from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings
 from zerocore.op_builder.columns import ColumnMap
+from zerocore.optim.zenflow.buffers import HostBuffers
 from zerocore.optim.zenflow.device_side import DeviceSide
-from zerocore.optim.zenflow.host_side import RESULT, HostBuffers, HostSide, adopt_edits
+from zerocore.optim.zenflow.host_side import HostSide, adopt_edits
 from zerocore.optim.zenflow.selection import Selection
-from zerocore.optim.zenflow.staging import Staging, gather, scatter
+from zerocore.optim.zenflow.transfers import gathered, scatter
+from zerocore.optim.zenflow.window import window_step
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.optimizer import PENDING_MASTER, WINDOW_SUM, FragmentState
 from zerocore.zero.params import Fragment
-from zerocore.zero.store import MASTER, Tier
+from zerocore.zero.store import Tier
 
 
 class Sides(NamedTuple):
@@ -37,18 +39,18 @@ class Sides(NamedTuple):
 class Split:
     """Holds the state in either form, and changes it as needed; see Note [Two forms]."""
 
-    def __init__(self, bucket: Bucket, worker: Worker, staging: Staging, offload: bool) -> None:
+    def __init__(self, bucket: Bucket, worker: Worker, offload: bool) -> None:
         self.bucket = bucket
         self.selections = [Selection.of(fragment, {}) for fragment in bucket.fragments]
         self.sides: Sides | None = None  # None while the state is whole.
-        self._worker, self._staging, self._offload = worker, staging, offload
+        self._worker, self._offload = worker, offload
         self._has_result = False  # While the state is whole.
         self._edit_count = bucket.edits.total()
 
     @cached_property
     def buffers(self) -> HostBuffers:
         """Allocated on first use, so that a rebuild frees the old ones as it fills these."""
-        return HostBuffers.of(self.bucket.store)
+        return HostBuffers(self.bucket.store)
 
     def take_note_of_edits(self) -> bool:
         """Whether an edit of the weights has been counted since the last call."""
@@ -61,9 +63,7 @@ class Split:
             bucket, selections, buffers = self.bucket, self.selections, self.buffers
             self.sides = Sides(
                 DeviceSide(bucket, selections, buffers.adam_state, self._offload),
-                HostSide(
-                    bucket, selections, buffers, self._worker, self._staging, self._has_result
-                ),
+                HostSide(bucket, selections, buffers, self._worker, self._has_result),
             )
         return self.sides
 
@@ -75,21 +75,6 @@ class Split:
         host.wait()
         host.unpack(device)
         self._has_result = host.has_result
-        if self.buffers.master is not self.bucket.store[MASTER]:  # They take turns.
-            self.bucket.store.swap(MASTER, RESULT)
-
-    def select(
-        self, index: int, scores: torch.Tensor, ratio: float, settings: AdamSettings
-    ) -> None:
-        """Choose a parameter's columns anew. Those that change sides keep their true moments."""
-        self.make_whole()
-        selection = self.selections[index]
-        was_selected = selection.mask
-        selection.choose(scores, ratio)
-        steps = (selection.host_step, selection.device_step)
-        if settings.bias_correction:
-            self._rescale(selection, selection.mask & ~was_selected, *steps, settings)
-            self._rescale(selection, was_selected & ~selection.mask, *steps[::-1], settings)
 
     def snapshot(self, fragment: Fragment) -> FragmentState:
         """Live views of the fragment's state."""
@@ -117,7 +102,7 @@ class Split:
         fragment.weight.copy_(fragment.master)
         self.selections[fragment.index] = selection = Selection.of(fragment, state.shared)
         selection.in_window &= WINDOW_SUM in state.elements
-        if PENDING_MASTER in state.elements and self.buffers.result is not self.buffers.master:
+        if PENDING_MASTER in state.elements and self.buffers.takes_turns:
             self._has_result = True
 
     def preview(
@@ -138,16 +123,14 @@ class Split:
         def copy_of(buffer: torch.Tensor) -> torch.Tensor:
             if sides is not None:
                 return buffer[sides.host.columns.spans[fragment.index]].clone()
-            gather(packed := buffer.new_empty(columns.length), buffer[fragment.in_shard], columns)
-            return packed
+            return gathered(buffer[fragment.in_shard], columns)
 
         has_result = self._has_result if sides is None else sides.host.has_result
         result = copy_of(buffers.result if has_result else buffers.master)
         if selection.in_window:
             total, first, second = map(copy_of, (buffers.window_sum, *buffers.adam_state[1:]))
-            segment = AdamSegment(result, total, first, second, None, selection.host_step + 1)
-            group_settings = settings[fragment.info.group_index or 0]
-            ops_for(result.device).adam([segment], group_settings, 1 / window_length)
+            step = window_step(selection, settings, window_length)
+            step.take([AdamSegment(result, total, first, second, None, step.host_step)])
         scatter(copy_of(buffers.master), rows[0], columns)
         scatter(result, rows[1], columns)
         return rows
@@ -157,7 +140,6 @@ class Split:
         self.make_whole()
         buffers, here = self.buffers, fragment.in_shard
         buffers.result[here] = buffers.master[here]
-        buffers.window_sum[here] = 0
         self.selections[fragment.index].in_window = False
 
     def discard_pending(self) -> None:
@@ -165,8 +147,6 @@ class Split:
         self.make_whole()
         self._has_result = False
         self.buffers.result.copy_(self.buffers.master)
-        self.buffers.window_sum.zero_()
-        self.buffers.closed_sum.zero_()  # A job that failed has not.
         for selection in self.selections:
             selection.open_window()
 
@@ -185,20 +165,3 @@ class Split:
             WINDOW_SUM: buffers.window_sum,
             PENDING_MASTER: buffers.result,
         }
-
-    def _rescale(
-        self,
-        selection: Selection,
-        moving: torch.Tensor,
-        old_step: int,
-        new_step: int,
-        settings: AdamSettings,
-    ) -> None:
-        if old_step in (0, new_step):
-            return
-        _, *moments = self.buffers.adam_state
-        columns = ColumnMap([selection.strip(True)._replace(mask=moving)], len(moments[0]))
-        for moment, beta in zip(moments, (settings.beta1, settings.beta2), strict=True):
-            packed = self._staging.pick(moment, columns, on_host=True)
-            packed *= (1 - beta**new_step) / (1 - beta**old_step)
-            scatter(packed, moment, columns)

@@ -68,7 +68,7 @@ class Worker:
         return job
 
     def update(self, work: Callable[[], None]) -> Job:
-        """Start a job that steps the optimizer. These run in order too."""
+        """Start a job that steps the optimizer. These run in order too, and after those."""
         return self.add_up(work)
 
     def wait(self, jobs: Iterable[Job | None]) -> None:
@@ -90,6 +90,7 @@ class Worker:
 class BackgroundWorker(Worker):
     """Two threads, since gradients must keep arriving during an update that takes several steps.
 
+    An update starts only when there is nothing to add, which the next step would wait for.
     Making one is collective. It confines the calling thread to training's cores until `close`.
     """
 
@@ -108,6 +109,7 @@ class BackgroundWorker(Worker):
         place, usable = rivals.index(world.rank), accelerator.usable_cores()
         training, own = divide_cores(self._rank_cores, usable, place, len(rivals), training_share)
 
+        self._last_addition: Job | None = None
         self._adding = ThreadPoolExecutor(1, "zenflow-add")
         self._updating = ThreadPoolExecutor(1, "zenflow-update")
         for thread in (self._adding, self._updating):
@@ -116,10 +118,15 @@ class BackgroundWorker(Worker):
         training.take()
 
     def add_up(self, work: Callable[[], None]) -> Job:
-        return self._adding.submit(self._run, work)
+        self._last_addition = self._adding.submit(self._run, work)
+        return self._last_addition
 
     def update(self, work: Callable[[], None]) -> Job:
-        return self._updating.submit(self._run, work)
+        def after_additions() -> None:
+            self.wait([self._last_addition])
+            work()
+
+        return self._updating.submit(self._run, after_additions)
 
     def close(self) -> None:
         self._adding.shutdown()

@@ -6,7 +6,7 @@ from zerocore.zero.plan import BucketPlan
 
 # Gradients that wait for the rest of their bucket may fill this many of the largest bucket.
 _MOST_WAITING_BUCKETS = 3
-#: With offload, this many buckets may be on their way to the host.
+#: With offload, this many buckets keep their gradients on the device while they are copied.
 MOST_DOWNLOADS = 2
 
 

@@ -59,7 +59,8 @@ class Reducer:
         self._most_in_flight = 1 if zero.overlap_comm else 0
         self._last_share: float | None = None
         self._in_flight: deque[tuple[Bucket, Handle[list[Part]]]] = deque()
-        self._downloading: deque[Bucket] = deque()
+        self._downloading: deque[Bucket] = deque()  # Their last gradients are still on the device.
+        self._unfinished: dict[Bucket, None] = {}  # Their shards may lack a download.
         self._buckets: dict[BucketPlan, Bucket] = {}
         self._in_order: list[Bucket] = []
         self._policy = ReducePolicy([])
@@ -137,8 +138,8 @@ class Reducer:
     def after_backward(self) -> None:
         """Let go of `.grad`'s memory, and show the gradients. All ranks have sent."""
         parts = (part for _, handle in self._in_flight.copy() for part in handle.output)
-        if any(isinstance(part, Unpacked) for part in parts):
-            self._advance(0, MOST_DOWNLOADS)
+        is_unpacked = any(isinstance(part, Unpacked) for part in parts)
+        self._advance(0 if is_unpacked else self._most_in_flight, 0)
         self.visible.open()
 
     def end_failed_pass(self) -> None:
@@ -194,8 +195,10 @@ class Reducer:
         self._advance(0 if handle.work is None else self._most_in_flight, MOST_DOWNLOADS)
 
     def drain(self) -> None:
-        """Wait for the pending reduce-scatters."""
-        self._advance(0, 0)
+        """Wait for the pending reduce-scatters, and for their way to the host."""
+        with self.order.lock, phase("communication"):
+            self._advance(0, MOST_DOWNLOADS)
+            self._finish_downloads()
 
     def buffers(self) -> Iterator[torch.Tensor]:
         """The tensors of the reduce-scatters in flight, for a memory report."""
@@ -285,8 +288,17 @@ class Reducer:
                 bucket, handle = self._in_flight.popleft()
                 bucket.grad_shard.add(handle.wait(), are_borrowed=bucket.group.is_one_sided)
                 self._downloading.append(bucket)
+                self._unfinished[bucket] = None
+            if self.order.is_away:  # Only the training stream may release a source.
+                self._finish_downloads()
             while len(self._downloading) > leave_downloading:
-                self._downloading.popleft().grad_shard.wait_for_downloads()
+                self._downloading.popleft().grad_shard.downloads.release_source()
+
+    def _finish_downloads(self) -> None:
+        for bucket in self._unfinished:
+            bucket.grad_shard.downloads.finish()
+        self._unfinished.clear()
+        self._downloading.clear()
 
     def _arrive(self, number: int, index: int) -> None:
         self.join_backward()

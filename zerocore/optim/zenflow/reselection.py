@@ -53,7 +53,7 @@ class Reselection:
             gather(moments[index - 1] if index else master, whole, chosen)
             packed = self._download(on_host[: rest.length], whole, rest)
             if not index:
-                master_checksum = checksum(packed.to(split.bucket.plan.dtype))
+                master_checksum = checksum(_rounded(packed, split.bucket.plan.dtype))
         device.follow_selection(chosen, master, moments)
         host.follow_selection(rest, master_checksum)
 
@@ -86,6 +86,12 @@ class Reselection:
         packed = gathered(whole, columns)
         self._leaving = host_copies().to_host(target, packed, is_kept=True), packed
         return packed
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    rounded = torch.empty_like(values, dtype=dtype)
+    ops_for(values.device).pack(rounded, [0], [values], 1.0)
+    return rounded
 
 
 def _scale_columns(flat: torch.Tensor, columns: ColumnMap, factor: float) -> None:

@@ -154,6 +154,8 @@ def paced_device(pace: Pace) -> Iterator[PacedDevice]:
             gather=lambda packed, flat, at: gather(flat, packed, at),
             scatter=device.kernel(lambda packed, flat, at: op.scatter(packed, flat, at), nothing),
             sum_squares=device.kernel(op.sum_squares, scores),
+            repack=op.repack,
+            add_scaled=op.add_scaled,
         )
 
     def copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -170,7 +172,6 @@ def paced_device(pace: Pace) -> Iterator[PacedDevice]:
         "zerocore.zero.host_copies._start_copy": copy,
         "zerocore.zero.offload.checksum": summed,
         "zerocore.optim.zenflow.host_side.checksum": summed,
-        "zerocore.optim.zenflow.reselection.checksum": summed,
     }
     with contextlib.ExitStack() as stack:
         for cached in (ops_for, host_copies):

@@ -131,7 +131,7 @@ class PackBuilder(OpBuilder):
 
 
 class ColumnsBuilder(OpBuilder):
-    """ZenFlow's three ops on columns, as one object."""
+    """ZenFlow's ops on columns, as one object."""
 
     NAME = OP = "columns"
     BUILD_VAR = "DS_BUILD_COLUMNS"

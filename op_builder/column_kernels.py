@@ -4,14 +4,14 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from ctypes import c_bool, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zerocore.op_builder import tables
-from zerocore.op_builder.columns import ColumnMap, Columns, ColumnSegment
+from zerocore.op_builder.columns import ColumnMap, Columns, ColumnSegment, Packed
 
 
 class PreparedMap(NamedTuple):
@@ -102,7 +102,50 @@ class HostColumns(KernelColumns):
         common = (c_void_p, c_int64, c_int, c_int)
         library.zerocore_move_columns.argtypes = (*common, c_void_p, c_void_p, c_void_p, c_bool)
         library.zerocore_column_squares.argtypes = common
+        library.zerocore_repack.argtypes = (c_void_p, *[c_int] * 3, *[c_int64] * 3)
+        library.zerocore_add_scaled.argtypes = (*common, c_void_p, c_void_p, c_int, c_bool)
         self._library = library
+
+    def repack(self, targets: Sequence[Packed], sources: Sequence[Packed]) -> None:
+        both = [*targets, *sources]
+        if not all(self._is_fp32(values, columns.length) for values, columns in both):
+            return super().repack(targets, sources)
+        for index, (_, elements, mask) in enumerate(sources[0].columns.strips):
+            # Where each column lies, once the sources' parts of a row are end to end.
+            order = torch.cat([each.columns.strips[index].mask.nonzero()[:, 0] for each in sources])
+            place = torch.zeros_like(mask, dtype=torch.int64)
+            place[order] = torch.arange(len(order), device=order.device)
+            places = [place[each.columns.strips[index].mask] for each in both]
+            cells: list[int] = []  # Laid out as `PackedPart` in csrc/columns.h.
+            for (values, columns), own in zip(both, places, strict=True):
+                part, first = values[columns.spans[index]], columns.firsts[index]
+                cells += (part.data_ptr(), first, first + len(part), len(own), own.data_ptr())
+            rows = range(elements.start // len(mask), -(-elements.stop // len(mask)))
+            counts = len(targets), len(sources), torch.get_num_threads()
+            parts = (c_int64 * len(cells))(*cells)
+            self._library.zerocore_repack(parts, *counts, rows.start, len(rows), len(order))
+        return None
+
+    def add_scaled(
+        self, total: Tensor, parts: Sequence[Tensor], multipliers: Sequence[float], overwrite: bool
+    ) -> None:
+        length, count, dtypes = total.numel(), len(parts), {part.dtype for part in parts}
+        if not (
+            self._is_fp32(total, length)
+            and all(tables.fits(part, length, self._device) for part in parts)
+            and len(dtypes) == 1
+            and parts[0].dtype in tables.DTYPES
+            and len(multipliers) == count
+        ):
+            return super().add_scaled(total, parts, multipliers, overwrite)
+        work = total.data_ptr(), length, torch.get_num_threads(), tables.DTYPES.index(*dtypes)
+        addresses = (c_void_p * count)(*(part.data_ptr() for part in parts))
+        factors = (c_float * count)(*multipliers)
+        self._library.zerocore_add_scaled(*work, addresses, factors, count, overwrite)
+        return None
+
+    def _is_fp32(self, tensor: Tensor, length: int) -> bool:
+        return tables.fits(tensor, length, self._device) and tensor.dtype is torch.float32
 
     def _move(self, prepared: PreparedMap, packed: Tensor, flat: Tensor, gathers: bool) -> bool:
         work = prepared.rows.data_ptr(), len(prepared.rows), torch.get_num_threads()

@@ -46,8 +46,15 @@ class ColumnSegment(NamedTuple):
     sums: Tensor  # float64, one for each column.
 
 
+class Packed(NamedTuple):
+    """A packed buffer, and which elements it has."""
+
+    values: Tensor
+    columns: ColumnMap
+
+
 class Columns:
-    """The three ops. column_kernels.py overrides them."""
+    """ZenFlow's ops. column_kernels.py overrides them, the last two only for the host."""
 
     @torch.no_grad()
     def gather(self, packed: Tensor, flat: Tensor, columns: ColumnMap) -> None:
@@ -68,6 +75,28 @@ class Columns:
             for block, columns in _blocks(values, start, len(sums)):
                 for rows in block.split(max(1, _BLOCK // len(sums))):
                     sums[columns] += rows.double().square().sum(0)
+
+    @torch.no_grad()
+    def repack(self, targets: Sequence[Packed], sources: Sequence[Packed]) -> None:
+        """Fill `targets` from `sources`, which must have all their elements between them.
+
+        All the maps have a strip for each of the same ranges.
+        """
+        flat = sources[0].values.new_empty(sources[0].columns.flat_length)
+        for values, columns in sources:
+            self.scatter(values, flat, columns)
+        for values, columns in targets:
+            self.gather(values, flat, columns)
+
+    @torch.no_grad()
+    def add_scaled(
+        self, total: Tensor, parts: Sequence[Tensor], multipliers: Sequence[float], overwrite: bool
+    ) -> None:
+        """Add each part times its multiplier. Several in one call give the bits of a call each."""
+        if overwrite:
+            total.zero_()
+        for part, multiplier in zip(parts, multipliers, strict=True):
+            total.add_(part, alpha=multiplier)
 
 
 def _blocks(values: Tensor, start: int, width: int) -> Iterator[tuple[Tensor, slice]]:

@@ -63,3 +63,55 @@ void column_squares(const ColumnSegment segment, Chunk chunk) {
     });
   }
 }
+
+// One packed buffer's part of a matrix: elements [first, stop) of the matrix of its columns.
+struct PackedPart {
+  float* values;
+  int64_t first, stop, count;
+  const int64_t* places;  // Of a target's columns, in the sources' rows laid end to end.
+};
+
+// Rows [begin, end). `row` has room for one.
+inline void repack_rows(const PackedPart* targets, int target_count, const PackedPart* sources,
+                        int source_count, float* __restrict row, int64_t begin, int64_t end) {
+  auto present = [](const PackedPart& part, int64_t start) {
+    return std::pair{maximum<int64_t>(part.first - start, 0), minimum(part.stop - start, part.count)};
+  };
+  for (int64_t number = begin; number < end; ++number) {
+    float* place = row;
+    for (auto* part = sources; part < sources + source_count; place += part++->count) {
+      const auto [low, high] = present(*part, number * part->count);
+      const float* from = part->values + (number * part->count + low - part->first);
+      if (low < high) memcpy(place + low, from, (high - low) * sizeof(float));
+    }
+    for (auto* part = targets; part < targets + target_count; ++part) {
+      const auto [low, high] = present(*part, number * part->count);
+      float* __restrict to = part->values + (number * part->count - part->first);
+      const int64_t* places = part->places;
+      // The next row's largest part is fetched meanwhile.
+      const float* next = sources->values + ((number + 1) * sources->count - sources->first);
+      int64_t column = low;
+      for (; column + 16 <= high; column += 16) {
+        prefetch(to + column);
+        __builtin_prefetch(next + column);
+#pragma GCC unroll 16
+        for (int64_t at = column; at < column + 16; ++at) to[at] = row[places[at]];
+      }
+      for (; column < high; ++column) to[column] = row[places[column]];
+    }
+  }
+}
+
+template <class T>
+void add_scaled(float* total, const T* const* parts, const float* multipliers, int count,
+                bool overwrite, Chunk chunk) {
+  for_each_vector<1>(chunk, [=](int64_t at, int lanes) INLINE_LAMBDA {
+    prefetch(total + at);
+    Floats sum = overwrite ? Floats{} : load(total + at, lanes);
+    for (int part = 0; part < count; ++part) {
+      prefetch(parts[part] + at);
+      sum += load(parts[part] + at, lanes) * multipliers[part];
+    }
+    store(total + at, sum, lanes);
+  });
+}

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include <atomic>
+#include <vector>
 
 #include "adam.h"
 #include "columns.h"
@@ -194,6 +195,28 @@ void zerocore_column_squares(const ColumnSegment* segments, int64_t count, int t
   for_each_chunk(segments, count, threads, [=](Chunk chunk) {
     with_type(dtype, [&](auto type) {
       column_squares<decltype(type)>(segments[chunk.segment], chunk);
+    });
+  });
+}
+
+// `parts` has the targets, then the sources. A chunk stands for the rows that start in it.
+void zerocore_repack(const PackedPart* parts, int target_count, int source_count, int threads,
+                     int64_t first_row, int64_t rows, int64_t width) {
+  const Extent extent{rows * width, 0};
+  for_each_chunk(&extent, 1, threads, [=](Chunk chunk) {
+    const int64_t begin = (chunk.begin + width - 1) / width, end = (chunk.end + width - 1) / width;
+    std::vector<float> row(begin < end ? width : 0);
+    repack_rows(parts, target_count, parts + target_count, source_count, row.data(),
+                first_row + begin, first_row + end);
+  });
+}
+
+void zerocore_add_scaled(float* total, int64_t length, int threads, int dtype, void** parts,
+                         const float* multipliers, int count, bool overwrite) {
+  const Extent extent{length, 0};
+  for_each_chunk(&extent, 1, threads, [=](Chunk chunk) {
+    with_type(dtype, [&](auto type) {
+      add_scaled(total, (decltype(type)**)parts, multipliers, count, overwrite, chunk);
     });
   });
 }

@@ -54,6 +54,8 @@ _COLUMN_OPS = {
     "gather": lambda packed, flat, columns: (flat, packed),
     "scatter": lambda packed, flat, columns: (packed, flat),
     "sum_squares": lambda segments: ([s.values for s in segments], [s.sums for s in segments]),
+    "repack": lambda targets, sources: (sources, targets),
+    "add_scaled": lambda total, parts, *_: (parts, total),
 }
 
 

@@ -35,10 +35,11 @@ class HostCopies:
             _start_copy(target, source)
         return self._upward.record_event()
 
-    def among_downloads(self, source: torch.Tensor) -> AbstractContextManager[None]:
-        """A block whose device work reads `source` like a download, and takes its turn as one."""
+    def among_downloads(self, source: torch.Tensor, ready: Event) -> AbstractContextManager[None]:
+        """A block whose device work reads `source` after `ready`, and takes a download's turn."""
         self._accelerator.record_stream(source, self._downward)
-        return self._on(self._downward)
+        ready.wait(self._downward)
+        return self._accelerator.stream(self._downward)
 
     def among_uploads(self) -> AbstractContextManager[None]:
         """A block whose device work takes its turn as an upload."""

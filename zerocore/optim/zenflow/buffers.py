@@ -8,7 +8,7 @@ from zerocore.zero.store import GRAD, MASTER, PARAM_COPY, Buffer, Store, Tier, s
 
 _MOMENTS = state_name("exp_avg"), state_name("exp_avg_sq")
 _SUM, _RESULT = "zenflow.sum", "zenflow.result"
-_ARRIVAL, _ROUNDED = "zenflow.arrival", "zenflow.rounded"
+_ARRIVALS, _ROUNDED = ("zenflow.arrival", "zenflow.second_arrival"), "zenflow.rounded"
 
 
 def declare_buffers(
@@ -22,20 +22,21 @@ def declare_buffers(
     settings = config.zero_optimization.zenflow
     assert settings is not None
     buffers = {name: buffer for name, buffer in offloaded.items() if name != PARAM_COPY}
-    sent = torch.promote_types(
-        plan.dtype, named_dtype(config.communication_data_type) or plan.dtype
-    )
-    grad = buffers[GRAD]._replace(dtype=named_dtype(config.data_types.grad_accum_dtype) or sent)
+    sent = named_dtype(config.communication_data_type) or plan.dtype
+    summed = named_dtype(config.data_types.grad_accum_dtype)
+    grad = buffers[GRAD]._replace(dtype=summed or torch.promote_types(plan.dtype, sent))
     buffers[GRAD] = grad._replace(tier=Tier.DEVICE, is_transient=True)
-    buffers[_ARRIVAL] = grad._replace(category="buffers")
-    # A selection copies the state to the device and back, and the sum takes turns with the master.
-    wide = buffers[_MOMENTS[0]]._replace(is_pinned=grad.is_pinned)
+    arrivals = _ARRIVALS[: 2 if settings.overlap_step and grad.dtype.itemsize == 2 else 1]
+    buffers |= dict.fromkeys(arrivals, grad._replace(category="buffers"))
+    # These all take turns, so they are pinned if the weights are uploaded from one.
+    is_rounded = plan.dtype != plan.master_dtype
+    wide = buffers[_MOMENTS[0]]._replace(is_pinned=grad.is_pinned and not is_rounded)
     buffers |= dict.fromkeys((MASTER, *_MOMENTS), wide)
     buffers[_SUM] = wide._replace(category="gradients")
     if settings.overlap_step:
         buffers[_RESULT] = wide._replace(category="buffers")
-    if plan.dtype != plan.master_dtype:
-        buffers[_ROUNDED] = wide._replace(dtype=plan.dtype, category="buffers")
+    if is_rounded:
+        buffers[_ROUNDED] = grad._replace(dtype=plan.dtype, category="buffers")
     # For the planner. DeviceSide allocates these itself, to fit each selection.
     selected = wide._replace(numel=int(wide.numel * settings.topk_ratio), tier=Tier.DEVICE)
     tier = Tier.HOST if settings.offload else Tier.DEVICE
@@ -54,16 +55,25 @@ class HostBuffers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.takes_turns = _RESULT in store.declared
-        self.exp_avg, self.exp_avg_sq = (store[name].zero_() for name in _MOMENTS)
-        self.arrival = store[_ARRIVAL]  # A step's gradient, until it has been added.
+        self.is_pinned = store.declared[GRAD].is_pinned  # What is copied at every step is.
+        self.arrivals = [store[name] for name in _ARRIVALS if name in store.declared]
         self.rounded = store[_ROUNDED] if _ROUNDED in store.declared else None  # The result's.
-        self.window_sum.zero_()
+        for name in (*_MOMENTS, _SUM):
+            store[name].zero_()
         self.result.copy_(self.master)
 
     @property
     def master(self) -> torch.Tensor:
         """What the weights were last made from."""
         return self._store[MASTER]
+
+    @property
+    def exp_avg(self) -> torch.Tensor:
+        return self._store[_MOMENTS[0]]
+
+    @property
+    def exp_avg_sq(self) -> torch.Tensor:
+        return self._store[_MOMENTS[1]]
 
     @property
     def result(self) -> torch.Tensor:
@@ -86,6 +96,10 @@ class HostBuffers:
         if self.takes_turns:
             self._store.swap(_SUM, _RESULT)
         return total
+
+    def replace_with_sum(self, index: int) -> None:
+        """Exchange one of `adam_state` with `window_sum`, in which its new form has been made."""
+        self._store.swap(_SUM, (MASTER, *_MOMENTS)[index])
 
     def promote_result(self) -> None:
         """Make the result the master."""

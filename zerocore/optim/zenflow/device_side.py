@@ -12,7 +12,7 @@ from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.transfers import gather, gathered, on_device, on_host, scatter
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.host_copies import host_copies
-from zerocore.zero.store import GRAD, MASTER, PARAM, Tier
+from zerocore.zero.store import GRAD, PARAM, Tier
 
 
 class DeviceSide:
@@ -56,26 +56,25 @@ class DeviceSide:
 
     def step(self, settings: Sequence[AdamSettings], multiplier: float) -> None:
         """Take an Adam step on the used parameters. `settings` has each optimizer group's."""
-        stepping = [
-            (selection, span)
-            for selection, span in zip(self._selections, self.columns.spans, strict=True)
-            if selection.fragment.is_used and selection.has_selected
-        ]
-        for selection, _ in stepping:
-            selection.device_step += 1
-        if not stepping or not self.columns.length:
+        runs: list[tuple[slice, int, int]] = []  # With their group and count.
+        for selection, span in zip(self._selections, self.columns.spans, strict=True):
+            if selection.fragment.is_used and selection.has_selected:
+                selection.device_step += 1
+                alike = selection.fragment.info.group_index or 0, selection.device_step
+                if runs and runs[-1][0].stop == span.start and runs[-1][1:] == alike:
+                    span = slice(runs.pop()[0].start, span.stop)
+                runs.append((span, *alike))
+        if not runs or not self.columns.length:
             return
         gradient, weights = gathered(self._bucket.store[GRAD], self.columns), self._fetch_weights()
         if weights.dtype == self.master.dtype:
             self.master = weights
         moments = self.fetch_moments()
         by_group: dict[int, list[AdamSegment]] = {}
-        for selection, span in stepping:
+        for span, group, count in runs:
             weight = None if weights is self.master else weights[span]
             tensors = (self.master[span], gradient[span], moments[0, span], moments[1, span])
-            by_group.setdefault(selection.fragment.info.group_index or 0, []).append(
-                AdamSegment(*tensors, weight, selection.device_step)
-            )
+            by_group.setdefault(group, []).append(AdamSegment(*tensors, weight, count))
         for index, segments in by_group.items():
             ops_for(self._device).adam(segments, settings[index], multiplier)
         if self._offload:
@@ -118,10 +117,10 @@ class DeviceSide:
         return on_device(self.moments)
 
     def _empty_moments(self) -> torch.Tensor:
-        state, length = self._bucket.store.declared[MASTER], self.columns.length
-        return (
-            get_accelerator().empty_host(2 * length, state.dtype, state.is_pinned).view(2, length)
-        )
+        bucket, length = self._bucket, self.columns.length
+        is_pinned = bucket.store.declared[GRAD].is_pinned
+        flat = get_accelerator().empty_host(2 * length, bucket.plan.master_dtype, is_pinned)
+        return flat.view(2, length)
 
     def _empty_weights(self) -> torch.Tensor | None:
         param = self._bucket.store.declared[PARAM]

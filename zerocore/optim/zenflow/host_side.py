@@ -1,21 +1,30 @@
 """The unselected elements of one bucket, which the host updates once per window."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from zerocore.accelerator.interface import Event
-from zerocore.op_builder import AdamSegment, AdamSettings, Unpacked, ops_for
+from zerocore.op_builder import AdamSegment, AdamSettings
 from zerocore.op_builder.columns import ColumnMap
+from zerocore.optim.zenflow.arrivals import Addend, Arrivals
 from zerocore.optim.zenflow.buffers import HostBuffers
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.selection import Selection
-from zerocore.optim.zenflow.transfers import download, gathered, on_host, scatter, upload
+from zerocore.optim.zenflow.transfers import gathered, on_host, scatter, upload
 from zerocore.optim.zenflow.window import WindowStep, window_step
 from zerocore.optim.zenflow.worker import Job, Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.edits import checksum
 from zerocore.zero.store import GRAD, PARAM
+
+
+class Addition(NamedTuple):
+    """One bucket's part in a step's job. All buckets fetch before any adds."""
+
+    fetch: Callable[[], None]
+    add: Callable[[], None]
 
 
 class HostSide:
@@ -36,44 +45,43 @@ class HostSide:
         for buffer in {*buffers.adam_state, buffers.result, buffers.window_sum}:
             buffer[self._packed] = gathered(buffer, self.columns)
         self.has_result = has_result
-        self._adding: Job | None = None
+        self._arrivals = Arrivals(buffers.arrivals)
         self._updating: Job | None = None
         self._uploaded: Event | None = None
         # Of the weights as the master would make them, and as the result would.
-        self._checksum = checksum(buffers.master[self._packed].to(bucket.plan.dtype))
-        self._result_checksum = self._seal() if has_result else self._checksum
+        self._checksum = self._seal(buffers.master)
+        self._result_checksum = self._seal(buffers.result) if has_result else self._checksum
 
-    def follow_selection(self, columns: ColumnMap, master_checksum: torch.Tensor) -> None:
+    def follow_selection(self, columns: ColumnMap) -> None:
         """The state has been packed anew, with nothing pending."""
-        self.columns, self._checksum = columns, master_checksum
+        self.columns = columns
+        self._checksum = self._seal(self._buffers.master)
 
-    def download_gradient(self) -> Event | None:
-        """Start fetching the step's gradient, if there is one."""
-        if not (self._bucket.grad_shard.used and self.columns.length):
-            return None
-        self._worker.wait([self._adding])
-        return download(self._buffers.arrival[self._packed], self._bucket.store[GRAD], self.columns)
-
-    def add_gradient(self, downloaded: Event | None, multiplier: float) -> None:
-        """Start adding it to the window's. A parameter's first overwrites."""
-        runs: list[tuple[slice, bool]] = []
+    def take_gradient(self, multiplier: float, ready: Event, at_once: bool) -> Addition:
+        """Count the step's gradient into the window. The worker is to run what this returns."""
+        addend = Addend(multiplier, [], [])
         for selection, span in zip(self._selections, self.columns.spans, strict=True):
             if selection.fragment.is_used and selection.has_rest:
                 is_first, selection.in_window = not selection.in_window, True
-                if runs and (runs[-1][0].stop, runs[-1][1]) == (span.start, is_first):
-                    span = slice(runs.pop()[0].start, span.stop)
-                runs.append((span, is_first))
-        if downloaded is None:
-            return
-        total, arrival = self._buffers.window_sum, self._buffers.arrival
+                last = addend.spans and (addend.spans[-1].stop, addend.are_first[-1])
+                if last == (span.start, is_first):
+                    addend.spans[-1] = slice(addend.spans[-1].start, span.stop)
+                else:
+                    addend.spans.append(span)
+                    addend.are_first.append(is_first)
+        arrivals, columns, total = self._arrivals, self.columns, self._buffers.window_sum
+        # In a list, so that the memory is let go as soon as its download has been queued.
+        gradients = [self._bucket.store[GRAD]] if addend.spans and columns.length else []
+
+        def fetch() -> None:
+            while gradients:
+                arrivals.fetch(addend, gradients.pop(), columns, ready)
 
         def add() -> None:
-            downloaded.synchronize()
-            for span, is_first in runs:
-                scaled = Unpacked([0], [arrival[span]], multiplier, total.dtype)
-                ops_for(total.device).accumulate(total[span], [scaled], is_first)
+            if at_once or arrivals.is_full:
+                arrivals.add_to(total)
 
-        self._adding = self._worker.add_up(add)
+        return Addition(fetch, add)
 
     def start_update(self, settings: Sequence[AdamSettings], window_length: int) -> None:
         """Close the window. The last result must have been installed."""
@@ -112,12 +120,13 @@ class HostSide:
         self.has_result, self._updating = True, self._worker.update(update)
 
     def wait_for_worker(self) -> None:
-        """Block until the buffers may be read."""
-        self._worker.wait([self._adding, self._updating])
+        """Block until the buffers may be read, with every gradient in the sum."""
+        self._worker.wait([self._worker.last_addition, self._updating])
+        self._worker.run(lambda: self._arrivals.add_to(self._buffers.window_sum))
 
-    def wait(self) -> None:
-        """Block until neither the worker nor an upload uses the buffers."""
-        self.wait_for_worker()
+    def wait_for_result(self) -> None:
+        """Block until neither the update nor an upload uses the master and the result."""
+        self._worker.wait([self._updating])
         if self._uploaded is not None:
             self._uploaded.synchronize()
 
@@ -136,7 +145,7 @@ class HostSide:
         adopt_edits(weights, buffers.master[packed], result[packed])
         self._checksum = now
         if self.has_result:
-            self._result_checksum = self._seal()
+            self._result_checksum = self._seal(buffers.result)
 
     def install(self) -> None:
         """Start writing the result into the unselected weights, and nowhere else."""
@@ -167,10 +176,11 @@ class HostSide:
     def _packed(self) -> slice:
         return slice(self.columns.length)
 
-    def _seal(self) -> torch.Tensor:
-        """Make the result ready to be installed, and return its checksum."""
-        result, rounded = self._buffers.result[self._packed], self._buffers.rounded
-        return checksum(result if rounded is None else rounded[self._packed].copy_(result))
+    def _seal(self, master: torch.Tensor) -> torch.Tensor:
+        """Make a master ready to be installed, and return the checksum of its weights."""
+        if (rounded := self._buffers.rounded) is None:
+            return checksum(master[self._packed])
+        return checksum(rounded[self._packed].copy_(master[self._packed]))
 
 
 def adopt_edits(weights: torch.Tensor, master: torch.Tensor, result: torch.Tensor) -> None:

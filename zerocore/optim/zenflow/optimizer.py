@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zerocore.accelerator import get_accelerator
 from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ZerocoreError
 from zerocore.log import logger
@@ -17,7 +18,7 @@ from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
 from zerocore.optim.zenflow.host_side import HostSide
 from zerocore.optim.zenflow.pending import PendingUpdates, Settings
-from zerocore.optim.zenflow.reselection import Reselection
+from zerocore.optim.zenflow.reselection import select
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
@@ -80,16 +81,30 @@ class ZenFlow(ShardOptimizer):
         sides = [split.pack() for split in self._splits.values()]
         for device, _ in sides:
             device.step(settings, multiplier)
-        downloads = [host.download_gradient() for _, host in sides]
         if closes:
             self._land_result()
-        for (device, host), downloaded in zip(sides, downloads, strict=True):
+        for device, _ in sides:
             device.finish_step()
-            host.add_gradient(downloaded, multiplier)
-            if downloaded is not None and self.model.has_step_hooks:
-                downloaded.wait()  # A hook may edit the gradient.
+        self._add_gradients([host for _, host in sides], multiplier, closes)
         if closes:
             self._close_window(settings, wait=is_warming_up or not self.config.overlap_step)
+
+    def _add_gradients(self, hosts: Sequence[HostSide], multiplier: float, closes: bool) -> None:
+        """The device is idle until `step` returns, so even the copies are queued by the worker."""
+        worker, ready = self.worker, get_accelerator().current_stream().record_event()
+        is_urgent = closes or self.model.has_step_hooks  # A hook may edit the gradient.
+        additions = [host.take_gradient(multiplier, ready, is_urgent) for host in hosts]
+
+        def add_up() -> None:
+            for each in additions:
+                each.fetch()
+            for each in additions:
+                each.add()
+
+        worker.wait([worker.last_addition])  # Or gradients could pile up on the device.
+        job = worker.add_up(add_up)
+        if self.model.has_step_hooks:
+            worker.wait([job])
 
     def flush(self) -> None:
         if self.model.is_closed or not self._has_pending_work():
@@ -203,10 +218,9 @@ class ZenFlow(ShardOptimizer):
     def _select(
         self, scores: dict[Selection, torch.Tensor], settings: Sequence[AdamSettings]
     ) -> None:
-        reselection = Reselection(self.config.topk_ratio, settings)
         for split in self._splits.values():
-            reselection.select(split, [scores[each] for each in split.selections])
-        reselection.finish()
+            own = [scores[each] for each in split.selections]
+            select(split, own, self.config.topk_ratio, settings)
         self.position.next_selection = self.position.steps + self.selection_interval
 
     def _vote(self, scores: dict[Selection, torch.Tensor]) -> bool:
@@ -230,6 +244,8 @@ class ZenFlow(ShardOptimizer):
 
     def _land_everything(self, settings: Sequence[AdamSettings]) -> None:
         if self._has_pending_work():
+            for split in self._splits.values():
+                split.pack().host.wait_for_worker()
             self._land_result()
             self._close_window(settings, wait=True)
 
@@ -252,7 +268,7 @@ class ZenFlow(ShardOptimizer):
     def _wait_for_hosts(self) -> list[HostSide]:
         hosts = [split.pack().host for split in self._splits.values()]
         for host in hosts:
-            host.wait()
+            host.wait_for_result()
         self._check_worker()
         return hosts
 

@@ -72,7 +72,8 @@ class Split:
         if self.sides is None:
             return
         (device, host), self.sides = self.sides, None
-        host.wait()
+        host.wait_for_worker()
+        host.wait_for_result()
         host.unpack(device)
         self._has_result = host.has_result
 

@@ -32,16 +32,17 @@ def on_device(source: torch.Tensor) -> torch.Tensor:
     return target
 
 
-def on_host(source: torch.Tensor) -> torch.Tensor:
+def on_host(source: torch.Tensor, pinned: bool = False) -> torch.Tensor:
     """A copy of device memory, ready for the host."""
-    target = torch.empty_like(source, device="cpu")
+    flat = get_accelerator().empty_host(source.numel(), source.dtype, pinned, transient=True)
+    target = flat.view(source.shape)
     host_copies().to_host(target, source).synchronize()
     return target
 
 
-def download(packed: torch.Tensor, flat: torch.Tensor, columns: ColumnMap) -> Event:
-    """Start a `gather` to the host, beside the work to come. `flat` may be dropped at once."""
-    with host_copies().among_downloads(flat):
+def download(packed: torch.Tensor, flat: torch.Tensor, columns: ColumnMap, ready: Event) -> Event:
+    """Start a `gather` to the host, beside what follows `ready`. `flat` may then be dropped."""
+    with host_copies().among_downloads(flat, ready):
         return host_copies().to_host(packed, gathered(flat, columns), is_kept=True)
 
 

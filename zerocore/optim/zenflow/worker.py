@@ -59,11 +59,12 @@ class Worker:
 
     def __init__(self) -> None:
         self.failure: Exception | None = None
+        self.last_addition: Job | None = None  # If that may still be running.
 
     def add_up(self, work: Callable[[], None]) -> Job:
         """Start a job that fetches gradients. These run in order."""
         job = Job()
-        self._run(work)
+        self.run(work)
         job.set_result(None)
         return job
 
@@ -79,7 +80,8 @@ class Worker:
     def close(self) -> None:
         """Finish the jobs that were started."""
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def run(self, work: Callable[[], None]) -> None:
+        """Do a job on the calling thread."""
         if self.failure is None:
             try:
                 work()
@@ -109,7 +111,6 @@ class BackgroundWorker(Worker):
         place, usable = rivals.index(world.rank), accelerator.usable_cores()
         training, own = divide_cores(self._rank_cores, usable, place, len(rivals), training_share)
 
-        self._last_addition: Job | None = None
         self._adding = ThreadPoolExecutor(1, "zenflow-add")
         self._updating = ThreadPoolExecutor(1, "zenflow-update")
         for thread in (self._adding, self._updating):
@@ -118,15 +119,15 @@ class BackgroundWorker(Worker):
         training.take()
 
     def add_up(self, work: Callable[[], None]) -> Job:
-        self._last_addition = self._adding.submit(self._run, work)
-        return self._last_addition
+        self.last_addition = self._adding.submit(self.run, work)
+        return self.last_addition
 
     def update(self, work: Callable[[], None]) -> Job:
         def after_additions() -> None:
-            self.wait([self._last_addition])
+            self.wait([self.last_addition])
             work()
 
-        return self._updating.submit(self._run, after_additions)
+        return self._updating.submit(self.run, after_additions)
 
     def close(self) -> None:
         self._adding.shutdown()

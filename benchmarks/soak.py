@@ -103,7 +103,7 @@ class Job:
         with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             if self.launcher.wait(PATIENCE_SECONDS) == 0:
                 return get_fp32_state_dict_from_zero_checkpoint(self.folder / "checkpoints")
-        self.fail("The job failed, or hangs.")
+        return self.fail("The job failed, or hangs.")
 
     def files(self) -> list[str]:
         """All that is in its folder. The names of a tag's data differ from run to run."""

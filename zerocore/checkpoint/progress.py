@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from zerocore.accelerator import get_accelerator
+from zerocore.checkpoint import hugging_face
 from zerocore.optim.engine_optimizer import group_settings
 from zerocore.parallel.mesh import Mesh
 from zerocore.recompute.functions import get_cuda_rng_tracker
@@ -67,10 +68,7 @@ def collect_objects(run: TrainState, position: dict[str, Any] | None) -> dict[st
         }
     if hasattr(scheduler := run.lr_scheduler, "state_dict"):
         objects["scheduler"] = {"kind": type(scheduler).__name__, "state": scheduler.state_dict()}
-    # With a Hugging Face model's config, an export is all that `from_pretrained` needs.
-    if hasattr(config := vars(run.model.module).get("config"), "to_json_string"):
-        objects["model_config"] = config.to_json_string()  # type: ignore[union-attr]
-    return objects
+    return objects | hugging_face.describe(run.model.module)
 
 
 def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:

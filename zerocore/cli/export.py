@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
@@ -19,17 +20,53 @@ def main(argv: list[str]) -> int:
         choices=[*_DTYPES.values(), *_DTYPES],
         help="of floating-point tensors (default: float32, or float64 where they are that)",
     )
-    return _export(parser.parse_args(argv, argparse.Namespace(safe_serialization=True)))
+    parser.add_argument(
+        "--adapter", metavar="NAME", help="which of several LoRA adapters (default: the first)"
+    )
+    parser.add_argument(
+        "--merge", action="store_true", help="add the LoRA adapter to its base model's weights"
+    )
+    parser.add_argument(
+        "--base", metavar="MODEL", help="for --merge: the base model's folder or name, if it moved"
+    )
+    options = parser.parse_args(argv, argparse.Namespace(safe_serialization=True))
+    if options.base and not options.merge:
+        parser.error("--base is only used with --merge")
+
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from zerocore.checkpoint import folder, hugging_face, lora
+    from zerocore.checkpoint.tensors import DTYPES
+
+    given, output = folder.to_read(options.checkpoint), folder.to_write(options.out)
+    options.checkpoint = save_dir = hugging_face.find_save_dir(given, options.tag)
+    options.dtype = options.dtype and DTYPES[_DTYPES.get(options.dtype, options.dtype)]
+    is_needed = bool(options.merge or options.adapter)
+    adapter = lora.find_adapter(save_dir, options.tag, options.adapter, is_needed)
+    with file_progress("Exporting") as progress:
+        if adapter is None:
+            files = _export(options, progress)
+        elif options.merge:
+            files = adapter.merge(output, options.base, options.dtype, options.max_shard_size)
+        else:
+            files = adapter.write(output, options.dtype, progress)
+        beside = folder.require_tag(save_dir.resolve(), options.tag).parent
+        hugging_face.copy_tokenizer([beside, given], output)
+    print(*files, sep="\n")
+    return 0
 
 
 def zero_to_fp32(argv: list[str] | None = None) -> int:
     """What the zero_to_fp32.py in a folder of checkpoints runs."""
     parser = _parser("zero_to_fp32.py", "Write a checkpoint's weights as float32 torch files.")
     parser.add_argument("--safe_serialization", action="store_true", help="write safetensors")
+    options = parser.parse_args(argv, argparse.Namespace(dtype=None))
     try:
-        return _export(parser.parse_args(argv, argparse.Namespace(dtype=None)))
+        with file_progress("Exporting") as progress:
+            files = _export(options, progress)
     except CheckpointError as error:
         parser.exit(2, f"{error}\n")
+    print(*files, sep="\n")
+    return 0
 
 
 @contextmanager
@@ -46,7 +83,7 @@ def file_progress(description: str) -> Iterator[Callable[..., None]]:
 
 def _parser(name: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=name, description=description)
-    parser.add_argument("checkpoint", help="the folder given to save_checkpoint, or a tag's folder")
+    parser.add_argument("checkpoint", help="the folder of the checkpoints, or of one tag")
     parser.add_argument("out", help="the folder to write to")
     parser.add_argument("-t", "--tag", help="the tag to read (default: the latest)")
     parser.add_argument(
@@ -58,21 +95,16 @@ def _parser(name: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _export(options: argparse.Namespace) -> int:
-    # Imported late, so that --help and a mistyped flag do not wait for torch.
+def _export(options: argparse.Namespace, progress: Callable[..., None]) -> list[Path]:
     from zerocore.checkpoint.export import export
-    from zerocore.checkpoint.tensors import DTYPES
 
-    with file_progress("Exporting") as progress:
-        files = export(
-            options.checkpoint,
-            options.out,
-            options.tag,
-            options.dtype and DTYPES[_DTYPES.get(options.dtype, options.dtype)],
-            options.max_shard_size,
-            options.exclude_frozen_parameters,
-            options.safe_serialization,
-            progress,
-        )
-    print(*files, sep="\n")
-    return 0
+    return export(
+        options.checkpoint,
+        options.out,
+        options.tag,
+        options.dtype,
+        options.max_shard_size,
+        options.exclude_frozen_parameters,
+        options.safe_serialization,
+        progress,
+    )

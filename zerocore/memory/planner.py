@@ -184,9 +184,10 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     settings = [f"stage {zero.stage}", *(name for name, is_on in switches.items() if is_on)]
     total = sum(info.shape.numel() for info in infos)
     trained = sum(info.shape.numel() for info in infos if info.is_trained)
+    share = f"{trained:,} of them trained, " if trained < total else ""
     return (
-        f"{type(job.model).__name__}: {total:,} parameters in {' and '.join(dtypes)}, "
-        f"{f'{trained:,} of them trained, ' * (trained < total)}on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
+        f"{type(job.model).__name__}: {total:,} parameters in {' and '.join(dtypes)}, {share}"
+        f"on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
         f"({job.ranks_per_host} per host)\n{', '.join(settings)}; "
         f"{batch.accumulation_steps} micro-batch(es) of {batch.micro}"
     )

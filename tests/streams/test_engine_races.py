@@ -20,6 +20,8 @@ WAIT_NAMES = {
     "wait",
     "wait_event",
     "wait_for_bucket",
+    "wait_for_downloads",
+    "wait_for_result",
     "wait_for_unshard",
     "wait_for_uploads",
     "wait_for_worker",
@@ -36,6 +38,7 @@ NOT_FOR_TENSORS = {
     "comm/gloo_setup.py": "",  # The store, and greetings between hosts.
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
+    "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.

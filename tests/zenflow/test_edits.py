@@ -56,8 +56,10 @@ def test_edits_in_place_survive_and_a_pending_change_goes_on_top(
 @pytest.mark.parametrize(("stage", "offload_param"), PLACEMENTS[1::2])
 def test_getters_and_setters(ranks, stage, offload_param, precision):
     def check():
-        with pair_for(zenflow_config(stage, offload_param, **PRECISIONS[precision])) as pair:
-            engine, value = pair.engine, gradients_at(99)["wide"] / 7
+        wide_sums = {"data_types": {"grad_accum_dtype": "fp32"}} if offload_param else {}
+        config = zenflow_config(stage, offload_param, **PRECISIONS[precision] | wide_sums)
+        with pair_for(config) as pair:
+            engine, value = pair.engine, gradients_at(99)["wide"] / 7  # Not a 16-bit number.
             parameter, matrix = engine.module.wide, pair.serial.matrices["wide"]
             for step in range(6):
                 pair.step(gradients_at(step))
@@ -66,7 +68,8 @@ def test_getters_and_setters(ranks, stage, offload_param, precision):
             utils.safe_set_full_optimizer_state(parameter, value, "exp_avg")
             matrix.m = value.clone()
 
-            pair.step_reference(gradients_at(6) | {"wide": value})  # Not a 16-bit number.
+            stored = value if wide_sums else value.to(parameter.dtype).float()
+            pair.step_reference(gradients_at(6) | {"wide": stored})
             engine.backward(engine(share_of(gradients_at(6))))
             utils.safe_set_full_grad(parameter, value)
             engine.step()

@@ -79,8 +79,7 @@ class ShardedModel:
 
         control = world_control("initialize")
         check_same_config(control, config)
-        if offloads or config.zero_optimization.offload_param.device != "none":
-            bind_to_device(control)
+        bind_to_device(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
         self._build(plan_model(self, control), control.call)
         control.run(self._compile_kernels)

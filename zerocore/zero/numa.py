@@ -15,6 +15,7 @@ import torch
 
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.control import Control
+from zerocore.config import Config
 
 
 class Place(NamedTuple):
@@ -38,8 +39,11 @@ def threads_if_bound(own: Place, keys: Collection[tuple[str, int, int]]) -> int 
     return int(after) if is_worthwhile else None
 
 
-def bind_to_device(control: Control) -> None:
-    """Move all of this process's threads to the cores near its device, for good. Collective."""
+def bind_to_device(control: Control, config: Config) -> None:
+    """With offload, move all of this process's threads near its device, for good. Collective."""
+    zero = config.zero_optimization
+    if zero.offload_optimizer.device == zero.offload_param.device == "none":
+        return
     allowed = frozenset(os.sched_getaffinity(0))
     own = Place(socket.gethostname(), allowed, allowed & get_accelerator().cores_near_device())
     if (threads := threads_if_bound(own, control.all_gather_object(own.key).values())) is None:

@@ -292,11 +292,11 @@ class Reducer:
             if self.order.is_away:  # Only the training stream may release a source.
                 self._finish_downloads()
             while len(self._downloading) > leave_downloading:
-                self._downloading.popleft().grad_shard.downloads.release_source()
+                self._downloading.popleft().grad_shard.release_download()
 
     def _finish_downloads(self) -> None:
         for bucket in self._unfinished:
-            bucket.grad_shard.downloads.finish()
+            bucket.grad_shard.wait_for_downloads()
         self._unfinished.clear()
         self._downloading.clear()
 

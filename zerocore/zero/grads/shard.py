@@ -31,6 +31,17 @@ class GradientShard:
         else:
             self._accumulate(parts)
 
+    def wait_for_downloads(self) -> None:
+        """Have the shard hold all that was added."""
+        self.downloads.finish()
+
+    def release_download(self) -> None:
+        """Let go of the memory that the last addition took on its way to the shard."""
+        if self._store.tier(GRAD) is Tier.HOST:
+            self.downloads.release_source()
+        else:
+            self.wait_for_downloads()
+
     def add_used(self, bits: int) -> None:
         """Note the parameters that some rank has sent a gradient for."""
         self.used |= bits

@@ -5,6 +5,7 @@ once, and whoever waits for it sleeps. Kernels on the host's buffers run for rea
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -74,6 +75,7 @@ class PacedDevice(CpuAccelerator):
     def __init__(self, pace: Pace) -> None:
         super().__init__()
         self.pace = pace
+        self._kept_buffer = functools.cache(self.empty_host)
         self._streams: list[PacedStream] = []
         self._default_stream = self.Stream()
 
@@ -91,6 +93,8 @@ class PacedDevice(CpuAccelerator):
     def empty_host(
         self, numel: int, dtype: torch.dtype, pinned: bool = False, transient: bool = False
     ) -> torch.Tensor:
+        if transient:  # torch keeps such pinned memory for the next.
+            return self._kept_buffer(numel, dtype)
         buffer = torch.full((numel,), 1e-3, dtype=dtype)  # No copy will bring it other values.
         vars(buffer.untyped_storage())["is_on_host"] = True
         return buffer

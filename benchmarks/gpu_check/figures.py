@@ -66,13 +66,12 @@ def kernel_speed(job: Job) -> Iterator[Finding]:
 
 def zenflow_speed(job: Job) -> Iterator[Finding]:
     """Synchronous offload gets every core, and ZenFlow divides the same ones."""
-    sizes = "--layers 1 --width 16 --windows 1" if job.is_small else "--width 2048 --tokens 256"
-    options = zenflow.parse_arguments([*sizes.split(), "--bf16"])
-    torch.set_num_threads(1 if job.is_small else zerocore.get_accelerator().usable_cores())
-    ours, plain = (zenflow.measure(n, options) for n in (zenflow.OVERLAPPED, zenflow.SYNCHRONOUS))
+    sizes = "--layers 1 --width 16 --steps 4" if job.is_small else "--width 2048"
+    turns = zenflow.measure(zenflow.parse_arguments([*sizes.split(), "--rounds", "1"]))
+    ours, plain = turns[zenflow.OVERLAPPED][0], turns[zenflow.SYNCHRONOUS][0]
     speed_up = _speed_up(1000 * ours["step"], 1000 * plain["step"])
-    share = plain["waiting"] / plain["step"]
-    yield Finding(MEASURED, f"{speed_up}, of which the host's Adam takes {share:.0%}")
+    limits = " and ".join(f"{each['step'] / each['limit']:.2f}x" for each in (ours, plain))
+    yield Finding(MEASURED, f"{speed_up}, which are {limits} their limits")
 
 
 def against_fsdp2(job: Job) -> Iterator[Finding]:

@@ -1,7 +1,11 @@
 """Offload gives the same results, through real copies between distinct buffers."""
 
+import os
+import threading
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import zerocore
 from benchmarks.zenflow import counted_copies
@@ -20,7 +24,8 @@ from tests.parity import (
     train_engine,
 )
 from zerocore.errors import UsageError, ZerocoreError
-from zerocore.zero.store import MASTER, PARAM
+from zerocore.zero.grads.downloads import adding_thread
+from zerocore.zero.store import GRAD, MASTER, PARAM
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)
@@ -69,12 +74,33 @@ def test_older_spelling_moves_one_model_each_way(ranks):
     ranks(2).run(check)
 
 
+def test_backward_neither_adds_nor_waits_for_the_host(ranks):
+    def check():
+        model, gate = seeded(Net), threading.Event()
+        with engine_for(model, config_for(2, 2, {"cpu_offload": True}), adamw) as engine:
+            held = adding_thread(os.getpid()).submit(gate.wait, 30)
+            engine.backward(plain_loss(engine, dist.get_rank(), 0))
+            engine.step()
+            engine.backward(plain_loss(engine, dist.get_rank(), 1))
+            shards = [bucket.store[GRAD] for bucket in engine.train_state.model.trained_buckets]
+            before = [each.clone() for each in shards]
+            assert len(shards) > 3 and not held.done()
+            gate.set()
+            engine.step()
+            assert not any(map(torch.equal, before, shards))
+
+    ranks(2).run(check)
+
+
 def test_too_little_host_memory_is_said_at_the_start(ranks):
     def check():
         model = torch.nn.Module()
         model.huge = torch.nn.Parameter(torch.zeros(1).expand(2**40))
         config = config_for(2, zero={"offload_optimizer": {"device": "cpu"}})
         with pytest.raises(ZerocoreError, match=r"needs 16384.00 GiB .* 2 rank.* GiB are free"):
+            zerocore.initialize(model=model, optimizer=adamw, config=config)
+        config = config_for(2, 2, zero={"offload_optimizer": {"device": "cpu"}})
+        with pytest.raises(ZerocoreError, match=r"needs 20480.00 GiB"):
             zerocore.initialize(model=model, optimizer=adamw, config=config)
 
     ranks(2).run(check)

@@ -66,6 +66,15 @@ def check_adam(ops, segments, settings, multiplier=0.37):
         assert_same(segment.grad, grad)
 
 
+@pytest.mark.parametrize("weight", [None, BF16], ids=str)
+def test_adam_may_write_the_master_over_the_gradient(ops, random, weight):
+    segment = new_segment(random, 1031, 1, weight=weight)
+    master, expected = segment.master.clone(), torch_adam(segment, ADAMW, 0.37)
+    ops.adam([segment._replace(result=segment.grad)], ADAMW, 0.37)
+    assert_same(segment.master, master)
+    assert_updated(segment._replace(master=segment.grad), expected)
+
+
 def test_sum_squares_of_mixed_dtypes_and_strides(ops, device, random):
     dtypes = (FP32, BF16, FP16, FP64)
     tensors = [random(length, dtype, offset) for length, offset in SHAPES for dtype in dtypes]

@@ -91,6 +91,14 @@ def train_through_windows(run):
     run.train()
 
 
+def edit_gradients_after_the_update(run):
+    def zero_gradient(*_):
+        run.weight.grad.mul_(0)
+
+    run.engine.train_state.optimizer.source.register_step_post_hook(zero_gradient)
+    run.train(4)
+
+
 def save_and_load(run):
     run.train(3)
     saving = run.engine.save_checkpoint(run.folder, async_save=True)
@@ -255,6 +263,8 @@ def _by_name():
     yield "two-hosts", Scenario(train, config_for(2, **BF16), 4, hosts=2)
     yield "another-stream", Scenario(read_on_another_stream, config_for(2))
     yield "responder", Scenario(answer_from_a_thread, config_for(1, 2), 2, adamw_without_stem)
+    config = config_for(1, 2, STATE, **BF16)
+    yield "responder-gradients", Scenario(answer_from_a_thread, config, 2, adamw_without_stem)
     yield "responder-weights", Scenario(serve_from_a_thread, config_for(3))
     yield "responder-offloaded", Scenario(serve_from_a_thread, config_for(3, zero=both))
     yield "read", Scenario(read_across_many_shards, config_for(1), 4)
@@ -273,6 +283,7 @@ def _by_name():
         yield f"zenflow-{name}", Scenario(train_through_windows, config, ranks=1)
     config = zenflow(offload=True)
     yield "zenflow-device-only", Scenario(train_through_windows, config, 1, adamw_on_vectors)
+    yield "zenflow-hook", Scenario(edit_gradients_after_the_update, zenflow(), ranks=1)
     yield "zenflow-edits", Scenario(read_and_edit, config, ranks=1)
 
 

@@ -39,6 +39,7 @@ NOT_FOR_TENSORS = {
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
+    "optim/zenflow/optimizer.py": "worker.wait([worker.last",  # It bounds the device's.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.

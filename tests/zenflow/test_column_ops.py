@@ -12,7 +12,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.errors import UsageError
 from zerocore.op_builder import host_library, ops_for
-from zerocore.op_builder.columns import ColumnMap, Columns, ColumnSegment, Strip
+from zerocore.op_builder.columns import ColumnMap, Columns, ColumnSegment, Packed, Strip
 from zerocore.op_builder.host_ops import HostOps
 
 HOST = torch.device("cpu")
@@ -72,6 +72,38 @@ def test_gather_scatter_and_sum_squares(implementation, seed):
         column = torch.arange(start, start + len(values)) % len(mask)
         expected = mask.double().index_add(0, column, values.cpu().double().square())
         torch.testing.assert_close(sums.cpu(), expected, rtol=1e-12, atol=0)
+
+
+@pytest.mark.skipif(IS_INTERPRETED, reason="Triton has no such kernel")
+@pytest.mark.parametrize("seed", range(8))
+def test_repack_and_add_scaled(implementation, seed):
+    (ops, device), (strips, taken) = implementation, random_strips(seed)
+    generator = torch.Generator().manual_seed(seed)
+    flat = torch.randn(len(taken), generator=generator).to(device)
+
+    def both_sides(masks):
+        for side in (masks, [~mask for mask in masks]):
+            own = [each._replace(mask=mask) for each, mask in zip(strips, side, strict=True)]
+            columns = ColumnMap(own, len(flat))
+            ops.gather(values := flat.new_empty(columns.length), flat, columns)
+            yield Packed(values, columns)
+
+    masks = [torch.rand(len(each.mask), generator=generator) < 0.7 for each in strips]
+    expected = list(both_sides(masks))
+    guarded = [flat.new_full([each.columns.length + 2], 7) for each in expected]
+    targets = [Packed(g[1:-1], each.columns) for g, each in zip(guarded, expected, strict=True)]
+    ops.repack(targets, list(both_sides([each.mask for each in strips])))
+    for actual, (values, _) in zip(guarded, expected, strict=True):
+        assert torch.equal(actual[1:-1], values) and actual[0] == actual[-1] == 7
+
+    parts, overwrite = [each.to(DTYPES[seed % 4]) for each in (flat.flip(0), flat * 3)], seed < 4
+    together, apart = flat.clone(), flat.clone()
+    ops.add_scaled(together, parts, [0.3, 0.7], overwrite)
+    ops.add_scaled(apart, parts[:1], [0.3], overwrite)
+    ops.add_scaled(apart, parts[1:], [0.7], False)
+    assert torch.equal(together, apart)
+    exact = flat * (not overwrite) + 0.3 * parts[0].double() + 0.7 * parts[1].double()
+    torch.testing.assert_close(together, exact.float())
 
 
 def test_a_buffer_of_the_wrong_length_never_reaches_a_kernel():

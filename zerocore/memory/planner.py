@@ -222,7 +222,7 @@ def _notes(
     elif not is_fusable(optimizer := job.trial.optimizer):
         yield f"The temporaries of {type(optimizer).__name__}'s step are not counted."
     if config.zero_optimization.zenflow is not None:
-        yield "ZenFlow's staging buffers and the temporaries of its step are not counted."
+        yield "The temporaries of ZenFlow's step and copies, each up to a bucket, are not counted."
     findings = review_config(given).findings.items()
     automatic = [".".join(path) for path, found in findings if found.outcome is Outcome.AUTO]
     if automatic := [key for key in automatic if key.startswith(_SIZING_KEYS)]:

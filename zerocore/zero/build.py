@@ -15,8 +15,8 @@ from zerocore.zero.bucket import Bucket, BucketKey
 from zerocore.zero.describe import describe_parameters
 from zerocore.zero.offload import check_host_memory
 from zerocore.zero.params import ParamInfo, lookup, lookup_trained
-from zerocore.zero.plan import BucketPlan, declare_buffers, host_bytes, named_dtype, plan_buckets
-from zerocore.zero.store import Buffer, Tier
+from zerocore.zero.plan import BucketPlan, declare_buffers, host_bytes, named_dtype, plan_buckets, reduce_dtype
+from zerocore.zero.store import GRAD, Buffer, Tier
 
 if TYPE_CHECKING:
     from zerocore.zero.model import ShardedModel
@@ -71,7 +71,8 @@ def plan_model(
         stores = (bucket.store for owner in planned.current_owners() for bucket in owner.buckets)
         in_use = (buffer for store in stores for buffer, _ in store.allocated())
         reusable = sum(buffer.nbytes for buffer in in_use if buffer.tier is Tier.HOST)
-        check_host_memory(control, sum(map(host_bytes, planned.buckets.values())), reusable)
+        lasting = sum(map(host_bytes, planned.buckets.values()))
+        check_host_memory(control, lasting + _arrival_bytes(model, planned), reusable)
     return planned
 
 
@@ -95,6 +96,18 @@ def fill_buckets(
     for info in planned.unbucketed():
         adoption.adopt_unbucketed(info, collectives.subgroup(info.placement.ranks), read)
     return buckets
+
+
+def _arrival_bytes(model: "ShardedModel", planned: ModelPlan) -> int:
+    """What gradients land in on the host, if not in their shards; see Note [Downloads]."""
+    config, total = model.config, 0
+    repeats = model.stage >= 2 and (config.gradient_accumulation_steps or 1) > 1
+    for plan, buffers in planned.buckets.items():
+        if plan.is_trained and (shard := buffers[GRAD]).tier is Tier.HOST:
+            is_cpu = model.device.type == "cpu"  # Such a rank adds up the parts first.
+            dtype = shard.dtype if is_cpu else reduce_dtype(plan, model.mesh, config)
+            total += shard.numel * dtype.itemsize * (repeats or dtype != shard.dtype)
+    return total
 
 
 def _describe(

@@ -178,9 +178,11 @@ class HostSide:
 
     def _seal(self, master: torch.Tensor) -> torch.Tensor:
         """Make a master ready to be installed, and return the checksum of its weights."""
-        if (rounded := self._buffers.rounded) is None:
-            return checksum(master[self._packed])
-        return checksum(rounded[self._packed].copy_(master[self._packed]))
+        weights = master[self._packed]
+        if (rounded := self._buffers.rounded) is not None:
+            ops_for(rounded.device).pack(rounded, [0], [weights], 1.0)
+            weights = rounded[self._packed]
+        return checksum(weights)
 
 
 def adopt_edits(weights: torch.Tensor, master: torch.Tensor, result: torch.Tensor) -> None:

@@ -6,7 +6,14 @@ import torch
 import zerocore
 from benchmarks.zenflow import counted_copies
 from tests.parity import Net, adamw, engine_for, seeded
-from tests.zenflow.running import PRECISIONS, Probe, gradients_at, probe_engine, train, zenflow_config
+from tests.zenflow.running import (
+    PRECISIONS,
+    Probe,
+    gradients_at,
+    probe_engine,
+    train,
+    zenflow_config,
+)
 from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ConfigError
 from zerocore.optim.zenflow.schedule import steps_between_selections

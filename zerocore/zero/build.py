@@ -15,7 +15,14 @@ from zerocore.zero.bucket import Bucket, BucketKey
 from zerocore.zero.describe import describe_parameters
 from zerocore.zero.offload import check_host_memory
 from zerocore.zero.params import ParamInfo, lookup, lookup_trained
-from zerocore.zero.plan import BucketPlan, declare_buffers, host_bytes, named_dtype, plan_buckets, reduce_dtype
+from zerocore.zero.plan import (
+    BucketPlan,
+    declare_buffers,
+    host_bytes,
+    named_dtype,
+    plan_buckets,
+    reduce_dtype,
+)
 from zerocore.zero.store import GRAD, Buffer, Tier
 
 if TYPE_CHECKING:

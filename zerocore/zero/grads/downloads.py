@@ -36,8 +36,7 @@ class Downloads:
 
     def start(self, shard: torch.Tensor, gradient: torch.Tensor, overwrite: bool) -> None:
         """Start adding a gradient on the device to the shard on the host."""
-        self.release_source()
-        self._finish_adding()
+        self._finish_adding() if self._source is None else self.finish()
         target = shard if overwrite and gradient.dtype == shard.dtype else self._arrival(gradient)
         self._copied = copied = host_copies().to_host(target, gradient, is_kept=True)
         self._source = None if copied.query() else gradient

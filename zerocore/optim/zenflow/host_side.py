@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from zerocore.accelerator.interface import Event
-from zerocore.op_builder import AdamSegment, AdamSettings
+from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.arrivals import Addend, Arrivals
 from zerocore.optim.zenflow.buffers import HostBuffers

@@ -261,8 +261,8 @@ def test_bytes_for_each_parameter_when_forward_ends(ranks, narrow, size):
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     def model():
-        hidden = (nn.Linear(256, 256) for _ in range(4))
-        return nn.Sequential(nn.Linear(8, 256), *hidden, nn.Linear(256, 8))
+        hidden = (nn.Linear(512, 512) for _ in range(4))
+        return nn.Sequential(nn.Linear(8, 512), *hidden, nn.Linear(512, 8))
 
     def measure():
         before = live_bytes()

@@ -17,11 +17,11 @@ from benchmarks.tasks import TASKS, Task
 STEPS = {"gpt": 2000, "distilgpt2": 200}
 TITLES = {"gpt": "The demo's GPT, from scratch", "distilgpt2": "Fine-tuning distilgpt2"}
 BASELINE = "AdamW"
-_ZENFLOW = {"topk_ratio": 0.1, "update_interval": 4}
+_ZENFLOW = {"topk_ratio": 0.1, "update_interval": 4, "overlap_step": True}
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     BASELINE: {},
-    "ZenFlow": {"cpu_offload": True, "zenflow": _ZENFLOW | {"overlap_step": True}},
-    "ZenFlow without overlap": {"cpu_offload": True, "zenflow": _ZENFLOW},
+    "ZenFlow": {"cpu_offload": True, "zenflow": _ZENFLOW},
+    "compensated": {"cpu_offload": True, "zenflow": _ZENFLOW | {"compensate_interval": True}},
 }
 EVALUATIONS = 4
 
@@ -65,7 +65,7 @@ def plot(curves: dict[str, Curve], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=[*OPTIMIZERS][:2])
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=[*OPTIMIZERS])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
     parser.add_argument("--json", type=Path, help="keeps the curves; a run in it is not repeated")
@@ -82,7 +82,7 @@ def main() -> None:
                 kept.write_text(json.dumps(curves))
         loss, baseline = curves[run][-1][1], curves.get(f"{task}/{BASELINE}/{seed}")
         change = f"{loss / baseline[-1][1] - 1:+.2%}" if baseline else ""
-        print(f"{task:11} seed {seed}  {name:24}{loss:.4f}  {change}", flush=True)
+        print(f"{task:11} seed {seed}  {name:13}{loss:.4f}  {change}", flush=True)
     if options.plot:
         plot(curves, options.plot)
 

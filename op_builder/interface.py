@@ -74,14 +74,18 @@ class AdamSettings:
     # user. With this on, the update starts from the edit; with it off, `weight` is read only
     # as part of a split master.
     adopt_weight_edits: bool = True
+    # How many steps the update stands for, given the mean of their gradients. It is that much
+    # longer, the moments decay as in all of them, and the second gets the mean's square that many
+    # times, which for independent gradients is what one step's would be.
+    steps: int = 1
 
     def corrections(self, step: int) -> tuple[float, float]:
         """The step size, and what the root of the second moment is divided by."""
         if step < 1:
             raise UsageError(f"Adam's steps count from 1, but a segment has step {step}.")
         if not self.bias_correction:
-            return self.lr, 1.0
-        return self.lr / (1 - self.beta1**step), (1 - self.beta2**step) ** 0.5
+            return self.steps * self.lr, 1.0
+        return self.steps * self.lr / (1 - self.beta1**step), (1 - self.beta2**step) ** 0.5
 
 
 class Accumulate(Protocol):

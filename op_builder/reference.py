@@ -70,11 +70,12 @@ def _adam(segment: AdamSegment, settings: AdamSettings, grad_multiplier: float) 
 
     grad = segment.grad.to(master.dtype) * grad_multiplier
     if settings.weight_decay and settings.decoupled:
-        master.mul_(1 - settings.lr * settings.weight_decay)
+        master.mul_(1 - settings.steps * settings.lr * settings.weight_decay)
     elif settings.weight_decay:
         grad.add_(master, alpha=settings.weight_decay)
-    exp_avg.lerp_(grad, 1 - settings.beta1)
-    exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+    beta1, beta2 = settings.beta1**settings.steps, settings.beta2**settings.steps
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=settings.steps * (1 - beta2))
     denominator = exp_avg_sq.sqrt().div_(root_correction).add_(settings.eps)
     master.addcdiv_(exp_avg, denominator, value=-step_size)
 

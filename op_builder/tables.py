@@ -220,9 +220,10 @@ class AdamConstants(NamedTuple):
 
     @classmethod
     def of(cls, settings: AdamSettings, grad_multiplier: float) -> "AdamConstants":
-        decay = settings.weight_decay
-        l2, factor = (0, 1 - settings.lr * decay) if settings.decoupled else (decay, 1)
-        moments = (1 - settings.beta1, settings.beta2, 1 - settings.beta2)
+        decay, steps = settings.weight_decay, settings.steps
+        l2, factor = (0, 1 - steps * settings.lr * decay) if settings.decoupled else (decay, 1)
+        beta1, beta2 = settings.beta1**steps, settings.beta2**steps
+        moments = (1 - beta1, beta2, steps * (1 - beta2))
         values = (grad_multiplier, *moments, settings.eps, l2, factor, settings.adopt_weight_edits)
         # All floats, since Triton compiles a kernel again when an argument's type changes.
         return cls(*map(float, values))

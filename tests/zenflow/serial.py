@@ -17,17 +17,17 @@ class Matrix:
         self.count = {"host": 0, "device": 0}
         self.pending, self.used, self.a, self.u = None, False, 0.0, 0.0
 
-    def adam(self, side, columns, g, group):
-        """The columns' new master. Their moments are updated in place."""
-        self.count[side] += 1
-        (b1, b2), t, lr = group["betas"], self.count[side], group["lr"]
+    def adam(self, side, columns, g, group, n=1):
+        """The columns' new master, as after `n` steps. Their moments are updated in place."""
+        self.count[side] += n
+        (b1, b2), t, lr = group["betas"], self.count[side], n * group["lr"]
         w, g = self.master[:, columns], g[:, columns]
         if group["decoupled_weight_decay"]:
             w = w * (1 - lr * group["weight_decay"])
         else:
             g = g + group["weight_decay"] * w
-        m = self.m[:, columns] = b1 * self.m[:, columns] + (1 - b1) * g
-        v = self.v[:, columns] = b2 * self.v[:, columns] + (1 - b2) * g * g
+        m = self.m[:, columns] = b1**n * self.m[:, columns] + (1 - b1**n) * g
+        v = self.v[:, columns] = b2**n * self.v[:, columns] + (1 - b2**n) * n * g * g
         return w - lr * (m / (1 - b1**t)) / ((v / (1 - b2**t)).sqrt() + group["eps"])
 
     def land(self):
@@ -100,7 +100,8 @@ class SerialZenFlow:
             each.land()
             if each.used:
                 mean = each.total / self.length
-                each.pending = each.adam("host", ~each.selected, mean, self.groups[name])
+                n = self.length if self.settings.get("compensate_interval") else 1
+                each.pending = each.adam("host", ~each.selected, mean, self.groups[name], n)
             each.total, each.used, each.a, each.u = torch.zeros_like(each.total), False, 0.0, 0.0
             if land:
                 each.land()

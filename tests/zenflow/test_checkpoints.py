@@ -60,7 +60,7 @@ def adam_state(engine):
     ("stage", "offload_param", "precision", "step", "zenflow"),
     [
         (1, False, "fp32", MID_WINDOW, {"offload": True}),
-        (2, False, "bf16", MID_WINDOW, {}),
+        (2, False, "bf16", MID_WINDOW, {"compensate_interval": True}),
         (3, False, "fp16", MID_WINDOW, {}),
         (3, True, "bf16", MID_WINDOW, {"offload": True}),
         (2, False, "fp32", 7, {"update_interval": "auto"}),
@@ -91,7 +91,9 @@ def test_loads_on_another_world_size_and_stage(ranks, tmp_path, precision):
 @pytest.mark.parametrize(("stage", "overlap"), [(2, False), (2, True), (3, True)])
 def test_exports_have_every_step_and_land_none(ranks, tmp_path, stage, overlap):
     def check():
-        config = zenflow_config(stage, zenflow={"overlap_step": overlap})
+        config = zenflow_config(
+            stage, zenflow={"overlap_step": overlap, "compensate_interval": stage == 3}
+        )
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         with pair_for(config) as pair:
             for step in range(MID_WINDOW):

@@ -33,6 +33,7 @@ def test_every_step_in_every_precision(ranks, size, stage, offload_param, overla
         turn = size + stage + offload_param + overlap
         precision = PRECISIONS[["fp32", "bf16", "fp16"][turn % 3]]
         zenflow = {"overlap_step": overlap, "offload": size == stage}
+        zenflow["compensate_interval"] = (size + stage) % 2 == 0
         options = {"same_host_transport": turn % 2 == 0, **precision}
         config = zenflow_config(stage, offload_param, 1 + (size == 4 - stage), zenflow, **options)
         with pair_for(config) as pair:
@@ -98,6 +99,7 @@ def test_auto_windows(ranks, size, contrast, auto_ratio, lengths):
     def check():
         zenflow = {"update_interval": "auto", "auto_ratio": auto_ratio, "select_interval": 100}
         zenflow |= {"full_warm_up_rounds": 0, "overlap_step": size == 2}
+        zenflow["compensate_interval"] = size == 1
         with pair_for(zenflow_config(zenflow=zenflow)) as pair:
             for step in range(18):
                 pair.step(gradients_of(step))
@@ -115,7 +117,9 @@ def test_unused_parameters(ranks, stage, offload_param):
     unused = {"tall": range(4, 9), "kernel": range(3), "bias": range(3, 12, 2), "gain": range(99)}
 
     def check():
-        with pair_for(zenflow_config(stage, offload_param)) as pair:
+        zenflow = {"compensate_interval": stage == 2}
+        precision = PRECISIONS["bf16" if stage < 3 else "fp32"]
+        with pair_for(zenflow_config(stage, offload_param, 1, zenflow, **precision)) as pair:
             start = full_weights(pair.engine.module)["gain"]
             for step in range(13):
                 gradients = gradients_at(step).items()

@@ -74,6 +74,9 @@ class ZenFlowConfig(Section):
     auto_ratio: Share = works(0.99, 'Share of matrices that must vote to end an "auto" interval.')
     full_warm_up_rounds: Count = works(0, "First steps that are plain synchronous Adam.")
     overlap_step: Flag = works(False, "Run the host update beside training.")
+    compensate_interval: Flag = works(
+        False, "Have a host update go as far as Adam would in its interval. For fine-tuning."
+    )
     offload: Flag = works(False, "Keep the selected columns' moments on the host between uses.")
     pt_reserved_cores_perc: Share = works(0.5, "Share of this rank's cores left to training.")
     steps_per_epoch: Count | None = hint("The length of an epoch comes from the engine's loader.")

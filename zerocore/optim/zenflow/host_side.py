@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from zerocore.accelerator.interface import Event
-from zerocore.op_builder import AdamSegment, AdamSettings, ops_for
+from zerocore.op_builder import AdamSegment, ops_for
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.arrivals import Addend, Arrivals
 from zerocore.optim.zenflow.buffers import HostBuffers
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.transfers import gathered, on_host, scatter, upload
-from zerocore.optim.zenflow.window import WindowStep, window_step
+from zerocore.optim.zenflow.window import Window, WindowStep
 from zerocore.optim.zenflow.worker import Job, Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.edits import checksum
@@ -83,7 +83,7 @@ class HostSide:
 
         return Addition(fetch, add)
 
-    def start_update(self, settings: Sequence[AdamSettings], window_length: int) -> None:
+    def start_update(self, window: Window) -> None:
         """Close the window. The last result must have been installed."""
         if not any(selection.in_window for selection in self._selections):
             for selection in self._selections:
@@ -96,7 +96,7 @@ class HostSide:
         unused = []
         for selection, span in zip(self._selections, self.columns.spans, strict=True):
             if selection.in_window:
-                step = window_step(selection, settings, window_length)
+                step = window.step_for(selection)
                 selection.host_step = step.host_step
                 state = master[span], total[span], buffers.exp_avg[span], buffers.exp_avg_sq[span]
                 weight = None if rounded is None else rounded[span]

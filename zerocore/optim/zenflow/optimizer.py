@@ -23,6 +23,7 @@ from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
 from zerocore.optim.zenflow.state_dict import StateDicts, add_change
+from zerocore.optim.zenflow.window import Window
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.model import ShardedModel
@@ -128,7 +129,7 @@ class ZenFlow(ShardOptimizer):
         if not self._is_pending(fragment):
             return None
         master, split = self.snapshot(fragment).master, self._splits[fragment.bucket]
-        before, after = split.preview(fragment, self._settings(), self.position.window_length)
+        before, after = split.preview(fragment, self._window(self._settings()))
         return torch.where(before == after, master, after)
 
     def with_pending(self, fragment: Fragment, weights: torch.Tensor) -> torch.Tensor:
@@ -204,11 +205,14 @@ class ZenFlow(ShardOptimizer):
         split, plan = self._splits[bucket], bucket.plan
         rows = torch.zeros(2, plan.optimizer_numel, dtype=plan.dtype, device="cpu")
         for each in bucket.fragments:
-            rows[:, each.in_shard] = split.preview(each, settings, self.position.window_length)
+            rows[:, each.in_shard] = split.preview(each, self._window(settings))
         return rows if self.worker.failure is None else None
 
     def _settings(self) -> Settings:
         return tuple(adam_settings(group) for group in self.source.param_groups)
+
+    def _window(self, settings: Sequence[AdamSettings]) -> Window:
+        return Window(settings, self.position.window_length, self.config.compensate_interval)
 
     def _scores(self, multiplier: float) -> dict[Selection, torch.Tensor]:
         splits = sorted(self._splits.values(), key=lambda split: split.bucket.key)
@@ -260,7 +264,7 @@ class ZenFlow(ShardOptimizer):
 
     def _close_window(self, settings: Sequence[AdamSettings], wait: bool) -> None:
         for split in self._splits.values():
-            split.pack().host.start_update(settings, self.position.window_length)
+            split.pack().host.start_update(self._window(settings))
         self.position.window_length, self.position.has_pending_result = 0, not wait
         for host in self._wait_for_hosts() if wait else ():
             host.install()

@@ -8,20 +8,19 @@ all of it on the host, in the bucket's order, where a fragment is a slice. Chang
 only moves elements, so it never changes a number.
 """
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from zerocore.op_builder import AdamSegment, AdamSettings
+from zerocore.op_builder import AdamSegment
 from zerocore.op_builder.columns import ColumnMap
 from zerocore.optim.zenflow.buffers import HostBuffers
 from zerocore.optim.zenflow.device_side import DeviceSide
 from zerocore.optim.zenflow.host_side import HostSide, adopt_edits
 from zerocore.optim.zenflow.selection import Selection
 from zerocore.optim.zenflow.transfers import gathered, scatter
-from zerocore.optim.zenflow.window import window_step
+from zerocore.optim.zenflow.window import Window
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.optimizer import PENDING_MASTER, WINDOW_SUM, FragmentState
@@ -106,9 +105,7 @@ class Split:
         if PENDING_MASTER in state.elements and self.buffers.takes_turns:
             self._has_result = True
 
-    def preview(
-        self, fragment: Fragment, settings: Sequence[AdamSettings], window_length: int
-    ) -> torch.Tensor:
+    def preview(self, fragment: Fragment, window: Window) -> torch.Tensor:
         """Two rows: the unselected elements' master now and after a flush, with zeros between them.
 
         It changes nothing and leaves the device alone, so that the responder may call it.
@@ -130,7 +127,7 @@ class Split:
         result = copy_of(buffers.result if has_result else buffers.master)
         if selection.in_window:
             total, first, second = map(copy_of, (buffers.window_sum, *buffers.adam_state[1:]))
-            step = window_step(selection, settings, window_length)
+            step = window.step_for(selection)
             step.take([AdamSegment(result, total, first, second, None, step.host_step)])
         scatter(copy_of(buffers.master), rows[0], columns)
         scatter(result, rows[1], columns)

@@ -19,7 +19,16 @@ class WindowStep(NamedTuple):
         ops_for(segments[0].master.device).adam(segments, self.settings, self.multiplier)
 
 
-def window_step(selection: Selection, settings: Sequence[AdamSettings], length: int) -> WindowStep:
-    """For a parameter that was used in a window of `length` steps. `settings` has each group's."""
-    own = settings[selection.fragment.info.group_index or 0]
-    return WindowStep(replace(own, adopt_weight_edits=False), 1 / length, selection.host_step + 1)
+class Window(NamedTuple):
+    """A window that closes now."""
+
+    settings: Sequence[AdamSettings]  # Each group's.
+    length: int
+    is_compensated: bool  # Whether its update stands for that many steps, rather than one.
+
+    def step_for(self, selection: Selection) -> WindowStep:
+        """For a parameter that was used in it."""
+        own = self.settings[selection.fragment.info.group_index or 0]
+        steps = self.length if self.is_compensated else 1
+        settings = replace(own, adopt_weight_edits=False, steps=steps)
+        return WindowStep(settings, 1 / self.length, selection.host_step + steps)

@@ -98,7 +98,7 @@ def test_the_device_has_two_bytes_of_gradient_until_the_update(ranks, stage):
     planned = zerocore.memory.plan(model, config=config, ranks=2, ranks_per_host=1)
     for during, after in ranks(2).run(check):
         assert (during.gradients, after.device.gradients) == (2 * owned, 0)
-        assert (after.device.optimizer, after.device.buffers) == (12 * 0.1 * owned, 0)
+        assert (after.device.optimizer, after.device.buffers) == (12 * owned // 10, 0)
         assert after.host.total == 26 * owned
         assert (planned.device.optimizer, planned.host) == (after.device.optimizer, after.host)
 

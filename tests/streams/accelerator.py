@@ -154,7 +154,6 @@ class Job:
 
     def __init__(self, accelerator, thread, work):
         self._accelerator, parent = accelerator, accelerator.thread
-        self.is_joined = False
         accelerator.trace.append(Wait(thread, accelerator.mark(parent), frozenset()))
         accelerator.thread = thread
         try:
@@ -164,7 +163,6 @@ class Job:
         self._end = accelerator.mark(thread)
 
     def result(self):
-        self.is_joined = True
         self._accelerator.wait(self._accelerator.thread, self._end)
         return self._value
 
@@ -191,13 +189,24 @@ class Thread:
         self._call = target, *args
 
     def start(self):
-        self._job = self._executor.submit(*self._call)
+        self._executor.submit(*self._call)
 
-    def join(self):
-        self._job.result()
 
-    def is_alive(self):
-        return not self._job.is_joined
+class Flag:
+    """For threading.Event. It counts as set only once it has been waited for."""
+
+    def __init__(self, accelerator):
+        self._accelerator, self._was_awaited = accelerator, False
+
+    def set(self):
+        self._mark = self._accelerator.mark(self._accelerator.thread)
+
+    def wait(self):
+        self._was_awaited = True
+        self._accelerator.wait(self._accelerator.thread, self._mark)
+
+    def is_set(self):
+        return self._was_awaited
 
 
 def call_sites():

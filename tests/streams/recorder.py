@@ -23,6 +23,7 @@ from tests.streams.accelerator import (
     HOST,
     PACKAGE,
     Executor,
+    Flag,
     RecordingAccelerator,
     Thread,
     buffer_of,
@@ -216,7 +217,9 @@ def recording():
     def wait(work, *arguments):
         return recorder.finish_collective(work, lambda: real_wait(work, *arguments))
 
-    threading = SimpleNamespace(Thread=functools.partial(Thread, accelerator))
+    threading = SimpleNamespace(
+        Thread=functools.partial(Thread, accelerator), Event=functools.partial(Flag, accelerator)
+    )
     executor = functools.partial(Executor, accelerator)
     replacements = {
         "zerocore.accelerator.choice._current": accelerator,

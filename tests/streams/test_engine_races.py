@@ -18,7 +18,6 @@ WAIT_NAMES = {
     "result",
     "synchronize",
     "wait",
-    "wait_event",
     "wait_for_bucket",
     "wait_for_downloads",
     "wait_for_result",
@@ -36,6 +35,7 @@ NOT_FOR_TENSORS = {
     "zero/grads/stand_in.py": "",  # A collective of the script's own.
     "comm/gloo.py": "work.wait",  # CPU ranks only.
     "comm/gloo_setup.py": "",  # The store, and greetings between hosts.
+    "checkpoint/background.py": "self._has_ended",  # Files.
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.

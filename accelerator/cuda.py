@@ -121,7 +121,7 @@ class CudaAccelerator(Accelerator):
         return tensor.is_pinned()
 
     def cores_near_device(self) -> frozenset[int]:
-        gpu = torch.cuda.get_device_properties(self.current_device())
+        gpu: Any = torch.cuda.get_device_properties(self.current_device())
         address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         return host.cores_near(address)
 

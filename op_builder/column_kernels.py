@@ -138,7 +138,8 @@ class HostColumns(KernelColumns):
             and len(multipliers) == count
         ):
             return super().add_scaled(total, parts, multipliers, overwrite)
-        work = total.data_ptr(), length, torch.get_num_threads(), tables.DTYPES.index(*dtypes)
+        code = tables.DTYPES.index(parts[0].dtype)
+        work = total.data_ptr(), length, torch.get_num_threads(), code
         addresses = (c_void_p * count)(*(part.data_ptr() for part in parts))
         factors = (c_float * count)(*multipliers)
         self._library.zerocore_add_scaled(*work, addresses, factors, count, overwrite)

@@ -91,12 +91,19 @@ def train_through_windows(run):
     run.train()
 
 
-def edit_gradients_after_the_update(run):
-    def zero_gradient(*_):
-        run.weight.grad.mul_(0)
+def edit_gradients_in_hooks(run):
+    def halve_gradient(*_):
+        run.weight.grad.mul_(0.5)
 
-    run.engine.train_state.optimizer.source.register_step_post_hook(zero_gradient)
+    source = run.engine.train_state.optimizer.source
+    source.register_step_pre_hook(halve_gradient)
+    source.register_step_post_hook(halve_gradient)
     run.train(4)
+
+
+def read_state_during_an_upload(run):
+    run.train(5)
+    utils.safe_get_local_optimizer_state(run.weight, "exp_avg")
 
 
 def save_and_load(run):
@@ -251,6 +258,7 @@ def _by_name():
         yield f"{name}-edits-one-rank", Scenario(read_and_edit, config, ranks=1)
 
     both, pageable = STATE | WEIGHTS, {"device": "cpu", "pin_memory": False}
+    yield "stage2-offload-in-place", Scenario(train, config_for(2, zero=STATE))
     yield "stage1-sgd", Scenario(train, config_for(1, zero=STATE, **BF16), make_optimizer=sgd)
     for kind, zero in (("Lamb", both), ("Muon", {})):
         config = config_for(3, zero=zero, optimizer={"type": kind}, **BF16)
@@ -283,7 +291,8 @@ def _by_name():
         yield f"zenflow-{name}", Scenario(train_through_windows, config, ranks=1)
     config = zenflow(offload=True)
     yield "zenflow-device-only", Scenario(train_through_windows, config, 1, adamw_on_vectors)
-    yield "zenflow-hook", Scenario(edit_gradients_after_the_update, zenflow(), ranks=1)
+    yield "zenflow-hook", Scenario(edit_gradients_in_hooks, zenflow(), ranks=1)
+    yield "zenflow-getter", Scenario(read_state_during_an_upload, zenflow(top_level={}), ranks=1)
     yield "zenflow-edits", Scenario(read_and_edit, config, ranks=1)
 
 

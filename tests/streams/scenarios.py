@@ -292,7 +292,7 @@ def _by_name():
     config = zenflow(offload=True)
     yield "zenflow-device-only", Scenario(train_through_windows, config, 1, adamw_on_vectors)
     yield "zenflow-hook", Scenario(edit_gradients_in_hooks, zenflow(), ranks=1)
-    yield "zenflow-getter", Scenario(read_state_during_an_upload, zenflow(top_level={}), ranks=1)
+    yield "zenflow-getter", Scenario(read_state_during_an_upload, alone["in-line"], ranks=1)
     yield "zenflow-edits", Scenario(read_and_edit, config, ranks=1)
 
 

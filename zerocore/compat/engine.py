@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import zerocore
+from zerocore.compat import groups
 from zerocore.compat.trainer import survive_trainer
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
@@ -56,6 +57,7 @@ class _StatusOfSavedWeight:
 def initialize(*args: Any, **kwargs: Any) -> Any:
     engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
     survive_trainer(engine)
+    groups.note_mesh(engine.train_state.mesh, engine.mpu)
     if optimizer is None and engine.zero_optimization_partition_weights():
         vars(engine)["optimizer"] = _ParameterOffload(engine.module)
     elif engine.zero_optimization_partition_weights():

@@ -1,15 +1,13 @@
 """Small functions that scripts and libraries import from DeepSpeed."""
 
-import logging
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from zerocore.errors import ConfigError
-from zerocore.log import logger
 from zerocore.torch_internals import tree_map_only
 from zerocore.zero.blocks import mark_as_block
 
@@ -55,9 +53,12 @@ def zero_wrapper_for_fp_tensor_constructor(
     return fn
 
 
-def log_dist(message: str, ranks: Iterable[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the given ranks, where -1 stands for all. Before ranks exist, always."""
-    if not dist.is_initialized():
-        logger.log(level, message)
-    elif {-1, dist.get_rank()} & set(ranks or ()):
-        logger.log(level, "[Rank %d] %s", dist.get_rank(), message)
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    """Follow a dotted name."""
+    return functools.reduce(getattr, module_name.split("."), model)
+
+
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    """Set the last part of a dotted name."""
+    *parents, name = module_name.split(".")
+    setattr(functools.reduce(getattr, parents, model), name, module)

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from zerocore import __version__
-from zerocore.compat.paths import MIRRORS, MODULES, NAMES
+from zerocore.compat.paths import MIRRORS, MODULES, NAMES, WITHOUT_TORCH
 from zerocore.log import is_first_rank, logger
 
 _SAID_VARIABLE = "ZEROCORE_ALIAS_ANNOUNCED"
@@ -51,6 +51,8 @@ def serve() -> None:
 def _look_up(path: str, name: str) -> Any:
     if f"{path}.{name}" in MODULES:
         return importlib.import_module(f"{path}.{name}")
+    if not name.startswith("__") and not path.startswith(WITHOUT_TORCH):
+        importlib.import_module("zerocore.compat.added").add_names()
     if name in NAMES.get(path, ()):
         return pkgutil.resolve_name(NAMES[path][name])
     if path in MIRRORS and not name.startswith("__"):

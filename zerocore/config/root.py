@@ -22,7 +22,7 @@ from zerocore.config.values import (
     Expects,
     Flag,
     Interval,
-    Number,
+    NumberOrFlag,
     PositiveCount,
     PositiveNumber,
     Switch,
@@ -55,7 +55,9 @@ class Config(Section):
         None, "Micro-batches per optimizer step; 1 unless the two sizes imply more."
     )
     managed_gradient_accumulation: Flag = works(True, "If false, every `step()` updates.")
-    gradient_clipping: Number = works(1.0, "Limit of the global gradient norm; 0 is no limit.")
+    gradient_clipping: NumberOrFlag = works(
+        1.0, "Limit of the global gradient norm; 0 is no limit."
+    )
     max_consecutive_skips: Count = works(50, "Raise after so many skips in a row; 0 is never.")
     scale_local_gradients: Flag = works(
         True, "Divide rank-local parameters' gradients by the data-parallel size, like the rest."

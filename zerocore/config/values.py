@@ -55,6 +55,10 @@ def _flag(value: Any) -> Any:
     return bool(value) if value in (0, 1) else value
 
 
+def _flag_as_number(value: Any) -> Any:
+    return int(value) if isinstance(value := unquote(value), bool) else value
+
+
 def _size(value: Any) -> Any:
     # Callers compute sizes such as 0.9 * hidden_size ** 2.
     value = _number(value)
@@ -104,6 +108,8 @@ Interval = Annotated[
 ]
 CountOrAuto = Annotated[PositiveCount | Literal["auto"], Expects('1 or more, or "auto"')]
 Number = Annotated[_Real, Field(ge=0), Numeric, Expects("a number, 0 or more")]
+# DeepSpeed checks no type, so there true is 1.
+NumberOrFlag = Annotated[Number, BeforeValidator(_flag_as_number), Expects("a number, 0 or more")]
 PositiveNumber = Annotated[_Real, Field(gt=0), Numeric, Expects("a number above 0")]
 Share = Annotated[_Real, Field(ge=0, le=1), Numeric, Expects("a number from 0 to 1")]
 ProperShare = Annotated[_Real, Field(gt=0, lt=1), Numeric, Expects("a number above 0, below 1")]

@@ -11,7 +11,7 @@ from zerocore.comm.world import get_local_rank
 from zerocore.config import BatchSizes, Config
 from zerocore.errors import ConfigError
 from zerocore.optim.engine_optimizer import EngineOptimizer
-from zerocore.parallel.mesh import data_parallel_group
+from zerocore.parallel.mesh import script_group
 from zerocore.train_state import TrainState
 
 
@@ -89,7 +89,7 @@ class DeepSpeedApi(nn.Module):
 
     @property
     def data_parallel_group(self) -> Any:
-        return data_parallel_group(self.mpu)
+        return script_group(self.mpu, "batch")
 
     def get_batch_info(self) -> tuple[int, int, int]:
         sizes = self.train_state.batch_sizes

@@ -94,6 +94,7 @@ class Engine(DeepSpeedApi):
             interrupts.deliver_if_due()
             return
         interrupts.note_training()
+        self._reporter.throughput.note_forward()
         self._sharded.follow_changes_if_idle()
         self._has_followed = True
 
@@ -163,7 +164,7 @@ class Engine(DeepSpeedApi):
 
     def _end_micro_batch(self, updates: bool, lr_kwargs: dict[str, Any] | None) -> None:
         """Without `lr_kwargs` the scheduler stays where it is."""
-        self._step_applied = False
+        self._step_applied, samples = False, self.global_samples
         interrupts.note_training()
         if updates:
             self._sharded.follow_changes(in_step=True)
@@ -171,6 +172,7 @@ class Engine(DeepSpeedApi):
             with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
                 self._update(lr_kwargs)
             self._reporter.after_update()
+        self._reporter.throughput.note_step(self.global_samples - samples)
         self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
         if updates:

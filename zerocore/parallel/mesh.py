@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -19,6 +19,15 @@ _MODEL_GROUP = (
     "get_tensor_model_parallel_group",
     "get_slice_parallel_group",
 )
+
+Dimension = Literal["batch", "shard", "sequence", "model", "tensor"]
+_GROUP_GETTERS: dict[Dimension, tuple[str, ...]] = {
+    "batch": ("get_data_parallel_group",),
+    "shard": _SHARD_GROUP,
+    "sequence": ("get_sequence_parallel_group",),
+    "model": _MODEL_GROUP,
+    "tensor": ("get_tensor_model_parallel_group", *_MODEL_GROUP),
+}
 
 
 @dataclass(frozen=True)
@@ -95,9 +104,11 @@ def shard_ranks(mpu: Any) -> Ranks:
     return ranks
 
 
-def data_parallel_group(mpu: Any) -> Any:
-    """The script's process group for `Mesh.batch`, or None if its mpu has none."""
-    return dist.group.WORLD if mpu is None else _ask(mpu, "get_data_parallel_group")
+def script_group(mpu: Any, dimension: Dimension) -> Any:
+    """The script's process group along a dimension, or None if it has none."""
+    if mpu is None and dimension in ("batch", "shard"):
+        return dist.group.WORLD
+    return _ask(mpu, *_GROUP_GETTERS[dimension])
 
 
 def tensor_parallel_rank(mpu: Any) -> int:

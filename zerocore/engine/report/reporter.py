@@ -8,6 +8,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.engine.report.monitors import Monitor, open_monitors
 from zerocore.engine.report.progress import Pace, Report, SlowestRank
+from zerocore.engine.report.throughput import ThroughputTimer
 from zerocore.log import logger
 from zerocore.parallel.mesh import world_control
 from zerocore.phases import clock
@@ -30,6 +31,7 @@ class Reporter:
         self._losses: list[torch.Tensor] = []
         self._since_print = _Stopwatch(self._is_timed)
         self._slowest = SlowestRank()
+        self.throughput = ThroughputTimer()
         self._since_write = _Stopwatch(self._is_timed)
         clock.users += self._is_timed
         self._leave_clock = weakref.finalize(self, _leave_clock, self._is_timed)

@@ -36,7 +36,7 @@ class GatheredParameters:
     ) -> None:
         given = [params] if isinstance(params, torch.Tensor) else params
         self._parameters = [p for p in given or () if p is not None] if enabled else []
-        self._modifier_rank = modifier_rank
+        self.modifier_rank = modifier_rank
         self._indices: dict[Bucket, list[int]] = {}
         self._undo = ExitStack()
 
@@ -49,9 +49,9 @@ class GatheredParameters:
         # Callers pass sets, whose order differs between ranks.
         ordered = sorted(by_bucket, key=lambda bucket: bucket.key)
         self._indices = {bucket: sorted(by_bucket[bucket]) for bucket in ordered}
-        if ordered and self._modifier_rank not in (None, *range(dist.get_world_size())):
+        if ordered and self.modifier_rank not in (None, *range(dist.get_world_size())):
             raise UsageError(
-                f"modifier_rank is {self._modifier_rank}, but the job has "
+                f"modifier_rank is {self.modifier_rank}, but the job has "
                 f"{dist.get_world_size()} ranks. Name the rank that edits, or None."
             )
         with torch.inference_mode(False):
@@ -66,11 +66,11 @@ class GatheredParameters:
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._undo.close()
-        keeps_edits = error is None and self._modifier_rank is not None
+        keeps_edits = error is None and self.modifier_rank is not None
         for bucket, indices in self._indices.items():
             # Where the modifier has no copy, the first rank that has one stands in for it.
             ranks, infos = bucket.group.ranks, bucket.plan.infos
-            source = self._modifier_rank if self._modifier_rank in ranks else ranks[0]
+            source = self.modifier_rank if self.modifier_rank in ranks else ranks[0]
             if keeps_edits and _is_resized(bucket):
                 _shard_anew(bucket, source)
                 continue

@@ -8,6 +8,7 @@ import torch
 
 from zerocore.checkpoint.files import checksum
 from zerocore.checkpoint.manifest import Kind, Record
+from zerocore.checkpoint.parts import parts_of
 from zerocore.checkpoint.progress import (
     collect_objects,
     module_state,
@@ -77,7 +78,8 @@ def frozen_elements(
     for bucket in model.buckets:
         bucketed.update(bucket.plan.infos)
         if not bucket.plan.is_trained:
-            holders = bucket.plan.sharding.replica_ranks(model.mesh.rank)
+            sharding = bucket.plan.sharding
+            holders = sharding.holders(model.mesh.rank, sharding.param_shards)
             for index, info in enumerate(bucket.plan.infos):
                 yield info, *bucket.param_shard_of(index), holders
     for info in model.infos:
@@ -104,10 +106,16 @@ class _Parts:
         self._rank = run.mesh.rank
         self._part, self._index = place_in_job(run.mesh)
         self._neighbours = set(neighbours)
+        # Of the tensor-parallel ranks on a disk, the first writes what they all have.
+        self._is_first_part = not run.mesh.splits_layers or (
+            self._writers(run.mesh.model)[0] == self._rank
+        )
         self._in_model = {id(parameter) for parameter in run.model.module.parameters()}
 
     def trained(self, fragment: Fragment, optimizer: ShardOptimizer) -> Iterator[Slice]:
         info, record = fragment.info, self._record(fragment.info)
+        if not (info.split or self._is_first_part):
+            return
         state = optimizer.snapshot(fragment)
         if isinstance(master := state.stored_master, SplitMaster):
             master = cast(torch.Tensor, LazyMaster(master))
@@ -118,21 +126,24 @@ class _Parts:
         if fragment.is_used and self._last_update is None:
             arrays["gradient"] = fragment.grad
 
-        is_sharded = fragment.bucket.plan.sharding.optimizer_shards > 1
+        sharding = fragment.bucket.plan.sharding
+        holders = sharding.holders(self._rank, sharding.optimizer_shards)
         runs = [(name, fragment.elements, flat) for name, flat in arrays.items()]
         if (here := optimizer.state_range(fragment)) is not None:
             runs += [(STATE_PREFIX + key, here, flat) for key, flat in state.elements.items()]
         for name, elements, flat in runs:
-            whole = Slice.of(record, name, info.numel, elements.start, flat)
-            yield whole if is_sharded else self._share_of(whole, info.placement.ranks)
+            whole = _slice_of(info, record, name, elements, flat)
+            yield whole if len(holders) == 1 else self._share_of(whole, holders)
         owner = optimizer.owner_of(fragment)
         writer = self._writers(info.placement.ranks)[0] if owner is None else owner
-        if state.shared and writer == self._rank:
+        if state.shared and writer == self._rank and self._is_first_part:
             yield Slice.of_object(record, "shared", state.shared)
 
     def frozen(self, may_mix: bool) -> Iterator[Slice]:
         for info, elements, flat, holders in frozen_elements(self._model):
-            whole = Slice.of(self._record(info), "value", info.numel, elements.start, flat)
+            if not (info.split or self._is_first_part):
+                continue
+            whole = _slice_of(info, self._record(info), "value", elements, flat)
             if may_mix:
                 yield self._share_of(whole, holders)
             elif self._writers(holders)[0] == self._rank:
@@ -141,7 +152,8 @@ class _Parts:
     def local_sums(self) -> Iterator[Slice]:
         buckets = self._model.trained_buckets
         for info, flat in (each for bucket in buckets for each in bucket.local_grads.summed()):
-            changes = {"kind": "held_gradient", "owners": (self._index,)}
+            own = {"part": self._part, "owners": (self._index,), "shape": tuple(info.shape)}
+            changes = {"kind": "held_gradient", "parts": None, **own}
             record = self._record(info).model_copy(update=changes)
             yield Slice.of(record, "value", info.numel, 0, flat)
 
@@ -168,9 +180,10 @@ class _Parts:
             kind="parameter",
             name=info.name,
             aliases=info.aliases,
-            part=self._part,
+            part=0 if self._run.mesh.splits_layers else self._part,
             owners=owners_of(info, self._model),
-            shape=tuple(info.shape),
+            shape=tuple((info.split or info).shape),
+            parts=parts_of(info.split) if info.split else None,
             dtype=dtype_name(info.dtype),
             group=info.group_index,
             in_model=id(info.parameter) in self._in_model,
@@ -184,6 +197,15 @@ class _Parts:
         writers, length = self._writers(holders), len(whole.values)
         index = writers.index(self._rank)
         return whole.cut(length * index // len(writers), length * (index + 1) // len(writers))
+
+
+def _slice_of(info: ParamInfo, record: Record, array: str, own: slice, flat: torch.Tensor) -> Slice:
+    """Some elements of a parameter, placed behind those of the earlier tensor-parallel ranks."""
+    if (split := info.split) is None:
+        return Slice.of(record, array, info.numel, own.start, flat)
+    numel = split.shape.numel() * (1 + info.dtype.is_complex)
+    before = numel * sum(split.sizes[: split.index]) // sum(split.sizes)
+    return Slice.of(record, array, numel, before + own.start, flat)
 
 
 def whole_slice(kind: Kind, name: str, value: Any, part: int = 0) -> Slice:

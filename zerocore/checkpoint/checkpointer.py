@@ -13,7 +13,7 @@ from zerocore.checkpoint.consolidate import consolidated_state_dict
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.matching import Matching
 from zerocore.checkpoint.model_folder import write_state_dict
-from zerocore.checkpoint.progress import place_in_job, position_of
+from zerocore.checkpoint.progress import model_sizes, place_in_job, position_of
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.checkpoint.under_way import saving
@@ -71,8 +71,8 @@ class Checkpointer:
             keep_last,
             neighbours,
             folder_ranks,
-            data_parallel_size=len(self._run.mesh.shard),
-            model_parallel_size=len(self._run.mesh.model),
+            len(self._run.mesh.shard),
+            *model_sizes(self._run.mesh),
         )
 
         model = self._model
@@ -172,7 +172,7 @@ class Checkpointer:
             self._model.reducer.visible.apply_edits()
         control.barrier()
         control.run(self._adopt_edits)
-        control.run(self._model.reducer.drain)
+        control.run(self._model.reducer.complete_shards)
 
     def _adopt_edits(self) -> None:
         self._model.adopt_edits()

@@ -37,6 +37,7 @@ class Destination:
     folder_ranks: tuple[int, ...] = (0,)  # Those of them that write to this rank's `root`.
     data_parallel_size: int = 1
     model_parallel_size: int = 1
+    tensor_parallel_size: int = 1
 
     @property
     def folder(self) -> Path:
@@ -113,6 +114,7 @@ class _Keeper:
             generation=generation.name,
             data_parallel_size=destination.data_parallel_size,
             model_parallel_size=destination.model_parallel_size,
+            tensor_parallel_size=destination.tensor_parallel_size,
             files=whole.files,
             records=list(whole.records.values()),
         ).encode()

@@ -9,6 +9,7 @@ from zerocore.log import warn_once
 from zerocore.op_builder import SplitMaster
 from zerocore.zero.adoption import current_value
 from zerocore.zero.model import ShardedModel
+from zerocore.zero.params import ParamInfo
 from zerocore.zero.stage3.sharded_param import is_sharded
 
 
@@ -24,7 +25,14 @@ def consolidated_state_dict(
     with model.collectives.writing_shards(call):
         model.adopt_edits()
 
-    values = {}
+    values: dict[int, torch.Tensor] = {}
+    is_kept = is_first and (not model.mesh.splits_layers or model.mesh.rank == model.mesh.model[0])
+
+    def keep(info: ParamInfo, own: torch.Tensor) -> None:
+        whole = info.split.join(own.to(model.device)) if info.split else own
+        if is_kept:
+            values[id(info.parameter)] = whole.to("cpu", copy=not info.is_trained)
+
     for fragment in sorted(model.fragments(), key=lambda fragment: fragment.bucket.key):
         info = fragment.info
         if optimizer is not None and first in info.placement.ranks:
@@ -36,19 +44,19 @@ def consolidated_state_dict(
             if is_first and is_current:
                 whole.copy_(info.parameter.detach())  # This rank alone may have edited it.
             if is_first:
-                values[id(info.parameter)] = whole.cpu()
+                keep(info, whole)
     for info in model.infos if is_first else ():  # Peers serve these reads from the barrier.
         if not info.is_trained:
             if exclude_frozen and not info.parameter.requires_grad:
                 continue
-            values[id(info.parameter)] = current_value(info.parameter).to("cpu", copy=True)
+            keep(info, current_value(info.parameter))
         if info.placement.is_local:
             warn_once(
                 f"{call} has only the first rank's copy of local parameters. Use save_checkpoint "
                 "to keep every rank's."
             )
     model.order.barrier(call)
-    if not is_first:
+    if not is_kept:
         return None
 
     state = _state_with_every_parameter(model)

@@ -25,7 +25,7 @@ from zerocore.checkpoint.objects import ENCODINGS
 from zerocore.checkpoint.tensors import DTYPES
 from zerocore.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
 MAX_DEPTH = 200  # The JSON parser's own limit. A manifest has 7 levels.
 MANIFEST = "manifest.json"
 GENERATION = re.compile(r"^generation-(\d+)-[0-9a-f]{8}$")
@@ -44,6 +44,13 @@ class Chunk(NamedTuple):
     file: str
     offset: NonNegativeInt
     checksum: str
+
+
+class Parts(NamedTuple):
+    """How tensor parallelism has cut a parameter. Its arrays have the parts end to end."""
+
+    dim: NonNegativeInt
+    sizes: tuple[NonNegativeInt, ...]
 
 
 class Array(BaseModel):
@@ -79,6 +86,7 @@ class Record(BaseModel):
     dtype: str | None = None  # The model's. A master copy may be more precise.
     group: int | None = None  # The optimizer's parameter group; None if it is not trained.
     in_model: bool = True  # False for a parameter that only the optimizer has.
+    parts: Parts | None = None
     arrays: dict[str, Array] = {}
 
     @property
@@ -108,7 +116,8 @@ class Manifest(BaseModel):
 
     generation: _Generation
     data_parallel_size: PositiveInt
-    model_parallel_size: PositiveInt
+    model_parallel_size: PositiveInt  # Of parts that only the model's code can join.
+    tensor_parallel_size: PositiveInt = 1
     files: dict[_FileName, DataFile]
     records: list[Record]
 
@@ -141,7 +150,8 @@ class Manifest(BaseModel):
     def encode(self) -> bytes:
         """The file's bytes."""
         content = self.model_dump(mode="json", exclude_defaults=True)
-        data = _canonical({"version": VERSION, "checksum": _checksum_of(content), **content})
+        version = VERSION if self.tensor_parallel_size > 1 else 1  # The lowest that can hold it.
+        data = _canonical({"version": version, "checksum": _checksum_of(content), **content})
         if len(data) > files.MAX_BYTES:
             raise CheckpointError(
                 f"The manifest would have {len(data):,} bytes, and a load takes up to "
@@ -188,6 +198,8 @@ def _check_shape(record: Record) -> None:
         raise ValueError(f"{record.name} has a shape, but no tensor's dtype")
     elif value.numel != math.prod(record.shape) * (2 if "complex" in str(record.dtype) else 1):
         raise ValueError(f"{record.name} has {value.numel} elements, which its shape does not")
+    if (parts := record.parts) and (record.shape or ())[parts.dim :][:1] != (sum(parts.sizes),):
+        raise ValueError(f"the parts of {record.name} do not make up its shape")
 
 
 def _reason(error: Exception) -> str:

@@ -7,7 +7,8 @@ import torch
 
 from zerocore.checkpoint.capture import owners_of
 from zerocore.checkpoint.manifest import Kind, Record
-from zerocore.checkpoint.progress import module_state, place_in_job
+from zerocore.checkpoint.parts import PartOf
+from zerocore.checkpoint.progress import model_sizes, module_state, place_in_job
 from zerocore.checkpoint.reader import Reader
 from zerocore.errors import CheckpointError
 from zerocore.log import is_first_rank, logger
@@ -22,20 +23,23 @@ class Matching:
 
     def __init__(self, reader: Reader, model: ShardedModel) -> None:
         manifest, self._where, self._model = reader.manifest, reader.path.parent, model
-        parts = len(model.mesh.model)
+        parts, tensor_size = model_sizes(model.mesh)
         if manifest.model_parallel_size != parts:
             raise CheckpointError(
                 f"{self._where} was saved on {manifest.model_parallel_size} model-parallel ranks, "
-                f"and this job has {parts}. Only the data-parallel size can change."
+                f"and this job has {parts}. An mpu's model-parallel size cannot change."
             )
         self._saved_size = manifest.data_parallel_size
-        self.is_same_size = self._saved_size == len(model.mesh.shard)
+        sizes = self._saved_size, manifest.tensor_parallel_size
+        self.is_same_size = sizes == (len(model.mesh.shard), tensor_size)
         part, index = place_in_job(model.mesh)
-        index = index if self.is_same_size else 0
+        parameters_part = 0 if model.mesh.splits_layers else part
+        part, index = (part, index) if self.is_same_size else (parameters_part, 0)
         self.records = [
             record
             for record in manifest.records
-            if record.part == part and (record.owners is None or index in record.owners)
+            if record.part == (parameters_part if record.kind == "parameter" else part)
+            and (record.owners is None or index in record.owners)
         ]
         self._by_name = {
             (record.kind, name): record
@@ -52,7 +56,10 @@ class Matching:
     def find_parameter(self, info: ParamInfo) -> Record | None:
         """A frozen parameter that came after `initialize` was saved as a buffer."""
         names = info.name, *info.aliases
-        return self.find("parameter", *names) or self.find("buffer", *names)
+        record = self.find("parameter", *names) or self.find("buffer", *names)
+        if record and info.split and record.shape == info.split.shape:
+            return PartOf.of(record, info.split)
+        return record
 
     def frozen_with_state(self) -> set[int]:
         """The ids of parameters that the optimizer has, frozen, and that had been updated."""
@@ -74,7 +81,9 @@ class Matching:
                     raise self._misplaced(info, record)
                 missing.append(info.name)
             else:
-                self._check_shape(record, info.shape)
+                self._check_shape(
+                    record, info.shape if type(record) is PartOf else (info.split or info).shape
+                )
                 self.parameters[info] = record
         for name, value in module_state(self._model).items():
             if (record := self.find("buffer", name) or self.find("parameter", name)) is None:

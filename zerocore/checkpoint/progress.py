@@ -40,6 +40,11 @@ def place_in_job(mesh: Mesh) -> tuple[int, int]:
     return mesh.model.index(mesh.rank), mesh.shard.index(mesh.rank)
 
 
+def model_sizes(mesh: Mesh) -> tuple[int, int]:
+    """The manifest's `model_parallel_size` and `tensor_parallel_size`."""
+    return (1, len(mesh.model)) if mesh.splits_layers else (len(mesh.model), 1)
+
+
 def module_state(model: ShardedModel) -> dict[str, Any]:
     """What the module's `state_dict` has beside the parameters: buffers and extra state."""
     names = {name for info in model.infos for name in (info.name, *info.aliases)}
@@ -79,8 +84,12 @@ def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
 
 def window_terms(run: TrainState, loss_scale: float) -> list[float]:
     """What must stay the same for the gradients of an open window to be of use."""
-    terms, sequence = [len(run.mesh.shard), run.accumulation.steps], run.mesh.sequence_parallel_size
-    return [*terms, loss_scale, *[sequence] * (sequence > 1)]
+    mesh = run.mesh
+    groups = len(mesh.shard) // mesh.optimizer_shards(run.config)
+    sizes = [mesh.sequence_parallel_size, model_sizes(mesh)[1], groups]
+    while sizes and sizes[-1] == 1:
+        sizes.pop()
+    return [len(mesh.shard), run.accumulation.steps, loss_scale, *sizes]
 
 
 def restore_progress(run: TrainState, progress: Progress, keep_window: bool) -> None:

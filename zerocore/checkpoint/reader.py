@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from zerocore.checkpoint import files, objects
+from zerocore.checkpoint import files, objects, parts
 from zerocore.checkpoint.files import checksum
 from zerocore.checkpoint.folder import deepspeed_files
 from zerocore.checkpoint.manifest import MANIFEST, Chunk, Record, damaged, read_manifest
@@ -76,8 +77,27 @@ class Reader:
 
         A run is valid only until the next is read.
         """
-        stored, first = record.arrays[array], elements.start or 0
-        last = stored.numel if elements.stop is None else elements.stop
+        first = elements.start or 0
+        last = record.arrays[array].numel if elements.stop is None else elements.stop
+        whole = record.whole if isinstance(record, parts.PartOf) else record
+        if (whole is record and record.parts is None) or not parts.is_split(whole, array):
+            return self._stored_runs(whole, array, first, last)
+        stored = partial(self._read_stored, whole, array)
+        is_part = isinstance(record, parts.PartOf)
+        read = parts.cut_out(stored, record) if is_part else parts.joined(stored, record)  # type: ignore[arg-type]
+        return parts.in_runs(read, first, last)
+
+    def _read_stored(self, record: Record, array: str, first: int, last: int) -> torch.Tensor:
+        flat = torch.empty(last - first, dtype=self.dtype(record, array), device=_HOST)
+        for name in ("value", array) if array == "master" else (array,):
+            for start, values in self._stored_runs(record, name, first, last):
+                flat[start : start + len(values)] = values
+        return flat
+
+    def _stored_runs(
+        self, record: Record, array: str, first: int, last: int
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        stored = record.arrays[array]
         for chunk, start, stop in stored.cover(first, last, self._is_present):
             if chunk is not None:
                 values = self._read_chunk(chunk, record, array)

@@ -63,7 +63,7 @@ def saved_tensors(
         and record.shape is not None
         and (
             (record.kind == "parameter" and not (exclude_frozen and record.group is None))
-            or (record.kind == "buffer" and 0 in (record.owners or [0]))
+            or (record.kind == "buffer" and not record.part and 0 in (record.owners or [0]))
         )
     ]
     copies = Counter(record.name for record in records)

@@ -27,7 +27,6 @@ LayerSpec = _refused("LayerSpec", "pipeline modules")
 MoE = _refused("MoE", "DeepSpeed's MoE layers")
 PipelineEngine = _refused("PipelineEngine", "pipeline modules")
 PipelineModule = _refused("PipelineModule", "pipeline modules")
-TensorParallel = _refused("TensorParallel", "automatic tensor parallelism")
 TiedLayerSpec = _refused("TiedLayerSpec", "pipeline modules")
 
 Elasticity = _refused("Elasticity", "elastic batch sizing", "a fixed train_batch_size")

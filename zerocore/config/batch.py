@@ -1,5 +1,6 @@
 """The batch sizes: total = micro-batch x accumulation steps x data-parallel ranks."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from zerocore.config.root import Config
@@ -12,8 +13,18 @@ class BatchSizes(NamedTuple):
     accumulation_steps: int
 
 
-def resolve_batch_sizes(config: Config, data_parallel_size: int) -> BatchSizes:
-    """Fill in whichever of the three sizes the config leaves out, and check that they agree."""
+def resolve_batch_sizes(
+    config: Config, data_parallel_size: int, tensor_size: int = 1
+) -> BatchSizes:
+    """Fill in whichever of the three sizes the config leaves out, and check that they agree.
+
+    DeepSpeed's `train_batch_size`, and so Trainer's, counts each of `tensor_size` ranks that have
+    the same samples. A config is read that way where it can be.
+    """
+    if tensor_size > 1:
+        with suppress(ConfigError):
+            sizes = resolve_batch_sizes(config, data_parallel_size * tensor_size)
+            return sizes._replace(total=sizes.total // tensor_size)
     total = config.train_batch_size
     micro = config.train_micro_batch_size_per_gpu
     steps = config.gradient_accumulation_steps

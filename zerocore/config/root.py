@@ -13,6 +13,7 @@ from zerocore.config.sections import (
     DataTypesConfig,
     FileMonitorConfig,
     Fp16Config,
+    TensorParallelConfig,
     WandbConfig,
 )
 from zerocore.config.values import (
@@ -21,13 +22,13 @@ from zerocore.config.values import (
     Dtype,
     Expects,
     Flag,
+    GroupSize,
     Interval,
     NumberOrFlag,
     PositiveCount,
     PositiveNumber,
     Switch,
     SwitchedByPresence,
-    SwitchedBySize,
     Text,
 )
 from zerocore.config.zero import ZeroConfig
@@ -65,6 +66,12 @@ class Config(Section):
     communication_data_type: Dtype | None = works(
         None, "The dtype in which gradients are reduced; by default the model's."
     )
+    sequence_parallel_size: GroupSize = works(
+        1, "Among how many ranks the script splits each sequence. Their gradients are summed."
+    )
+    sequence_tile_size: Count = works(
+        0, "Above 0, run a Hugging Face model's MLPs and loss on this many tokens at a time."
+    )
     same_host_transport: Flag = works(True, "CPU ranks of one host talk through shared memory.")
     dataloader_drop_last: Flag = works(False, "The engine's loader drops an incomplete last batch.")
     steps_per_print: Interval = works(None, "Log a line of progress every so many steps.")
@@ -87,6 +94,9 @@ class Config(Section):
     activation_checkpointing: ActivationCheckpointingConfig = works(
         ActivationCheckpointingConfig(), "Trade compute for activation memory."
     )
+    tensor_parallel: TensorParallelConfig = works(
+        TensorParallelConfig(), "Split each large layer among ranks."
+    )
     compile: CompileConfig = works(CompileConfig(), "Run the blocks through `torch.compile`.")
     checkpoint: CheckpointConfig = works(CheckpointConfig(), "How checkpoints are stored.")
     tensorboard: FileMonitorConfig = works(FileMonitorConfig(), "Metrics for TensorBoard.")
@@ -102,7 +112,7 @@ class Config(Section):
     graph_harvesting: Flag | None = hint("The update is already fused.")
     data_parallel_size: PositiveCount | None = hint("It follows from the process group.")
     seq_parallel_communication_data_type: Dtype | None = works(
-        None, "Replaces `communication_data_type` under a sequence-parallel `mpu`. Unset: fp32."
+        None, "Replaces `communication_data_type` under sequence parallelism. Unset: fp32."
     )
     use_data_before_expert_parallelism: Flag | None = hint("There is no expert parallelism.")
     vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
@@ -120,8 +130,6 @@ class Config(Section):
         "Gradients are always averaged. For a sum, multiply the loss by the world size.", "mean"
     )
     amp: Switch = refused("Apex AMP is not supported. Use `torch_autocast`, `bf16` or `fp16`.")
-    sequence_parallel_size: Count = refused("Sequence parallelism is not supported. Use 1.", 1)
-    tensor_parallel: SwitchedBySize = _out_of_scope("Automatic tensor parallelism")
     expert_parallel: Switch = _out_of_scope("Automatic expert parallelism (MoE)")
     sparse_attention: SwitchedByPresence = _out_of_scope("Sparse attention")
     autotuning: Switch = _out_of_scope("Autotuning")

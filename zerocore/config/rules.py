@@ -86,6 +86,8 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
             "zero_optimization.zenflow",
             'ZenFlow needs stage 1, 2 or 3 with offload_optimizer.device set to "cpu".',
         )
+    if zero.mics_shard_size > 0:
+        yield "zero_optimization.mics_shard_size", "ZenFlow cannot use it. Remove one of the two."
     if config.optimizer and config.optimizer.type not in ("Adam", "AdamW"):
         yield "optimizer.type", 'ZenFlow needs "Adam" or "AdamW".'
     if config.data_types.optimizer_state_dtype not in (None, "float32"):

@@ -11,6 +11,7 @@ from zerocore.config.values import (
     Dtype,
     Expects,
     Flag,
+    GroupSize,
     HalfDtype,
     Names,
     Number,
@@ -19,6 +20,7 @@ from zerocore.config.values import (
     PositiveNumber,
     StateDtype,
     Switch,
+    SwitchedByPresence,
     Text,
     unquote,
 )
@@ -122,6 +124,18 @@ class CompileConfig(Section):
     sync_after_allgather: Flag | None = hint(_NO_GRAPH_PASSES)
     keep_int_input_tensors: Flag | None = hint(_NO_GRAPH_PASSES)
     keep_all_input_tensors: Flag | None = hint(_NO_GRAPH_PASSES)
+
+
+_OWN_PLAN = "The model's transformers plan decides. For another, use torch's `parallelize_module`."
+
+
+class TensorParallelConfig(Section):
+    autotp_size: GroupSize = works(1, "Among how many consecutive ranks each layer is split.")
+    tp_overlap_comm: Flag | None = hint("Layers with one input share its all-reduce instead.")
+    vocab_parallel_lm_head: Flag | None = hint("The head is split, and its logits are gathered.")
+    vocab_parallel_embedding: Flag | None = hint("An embedding is split if the head is tied to it.")
+    preset_model: Text | None = hint(_OWN_PLAN, warns=True)
+    partition_config: SwitchedByPresence | None = hint(_OWN_PLAN, warns=True)
 
 
 class CheckpointConfig(Section):

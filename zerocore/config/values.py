@@ -6,7 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, StrictBool, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    StrictBool,
+    WithJsonSchema,
+)
 from pydantic_core import CoreSchema, core_schema
 
 
@@ -153,15 +160,10 @@ def _is_present(section: Any) -> Any:
     return _is_enabled(section)
 
 
-def _splits_tensors(section: Any) -> Any:
-    if isinstance(section, dict) and "enabled" not in section:
-        size = unquote(section.get("autotp_size"))
-        return not (size in (None, 0, 1) or is_auto(size))
-    return _is_enabled(section)
-
+#: A number of ranks, for which 0 means 1.
+GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
 
 # Sections of features that zerocore lacks. All that is kept of one is whether it is switched on.
 _Opaque = Annotated[bool, WithJsonSchema({"type": ["object", "boolean"]}), Expects("a section")]
 Switch = Annotated[_Opaque, BeforeValidator(_is_enabled)]
 SwitchedByPresence = Annotated[_Opaque, BeforeValidator(_is_present)]
-SwitchedBySize = Annotated[_Opaque, BeforeValidator(_splits_tensors)]

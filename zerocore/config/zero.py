@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, field_validator
+from pydantic import field_validator
 
 from zerocore.config.keys import Section, hint, refusal, refused, works
 from zerocore.config.values import (
@@ -12,6 +12,7 @@ from zerocore.config.values import (
     CountOrAuto,
     Expects,
     Flag,
+    GroupSize,
     Integer,
     Numeric,
     PositiveSize,
@@ -29,7 +30,6 @@ _ONE_FORMAT = "There is one checkpoint format, with fp32 weights, for any number
 _BY_BLOCK = "Weights are unsharded a block at a time."
 
 _Stage = Annotated[Literal[0, 1, 2, 3], Numeric, Expects("0, 1, 2 or 3")]
-_GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
 _Device = Annotated[Literal["none", "cpu"], AnyCase, Expects('"none" or "cpu"')]
 _SelectStrategy = Annotated[
     Literal["auto", "step", "epoch"], AnyCase, Expects('"step", "epoch" or "auto"')
@@ -122,8 +122,11 @@ class ZeroConfig(Section):
         "gather_16bit_weights_on_model_save",
         "stage3_gather_fp16_weights_on_model_save",
     )
-    zero_hpz_partition_size: _GroupSize = works(
+    zero_hpz_partition_size: GroupSize = works(
         1, "Above 1, shard weights within groups of this many ranks and replicate across them."
+    )
+    mics_shard_size: Integer = works(
+        -1, "Above 0, shard all state within groups of this many ranks, and average across them."
     )
     offload_optimizer: OptimizerOffloadConfig = works(
         OptimizerOffloadConfig(), "Where the optimizer state lives, at stages 1 to 3."
@@ -166,9 +169,8 @@ class ZeroConfig(Section):
     log_trace_cache_warnings: Flag | None = hint("A change in module order is no fault here.")
     enable_sanity_checks: Flag | None = hint("Ranks always check that they agree.")
     save_muon_momentum_buffer_in_memory: Flag | None = hint(_NVME_ONLY)
-    mics_hierarchical_params_gather: Flag | None = hint("It tunes MiCS, which is not in use.")
+    mics_hierarchical_params_gather: Flag | None = hint("NCCL chooses the levels of an all-gather.")
 
-    mics_shard_size: Integer = refused("MiCS is not supported. Use `zero_hpz_partition_size`.", 0)
     zero_quantized_weights: Flag = refused(_QUANTIZED)
     zero_quantized_nontrainable_weights: Flag = refused(_QUANTIZED)
     zero_quantized_gradients: Flag = refused(_QUANTIZED)

@@ -11,17 +11,20 @@ from zerocore.config import load_config, read_config, resolve_batch_sizes
 from zerocore.data import DataLoader
 from zerocore.engine.engine import Engine, make_loader
 from zerocore.engine.report.summary import describe
-from zerocore.errors import ConfigError, UnsupportedError
+from zerocore.errors import ConfigError
 from zerocore.log import logger
 from zerocore.optim.building import OptimizerFactory, choose_optimizer, choose_scheduler
 from zerocore.optim.engine_optimizer import EngineOptimizer
+from zerocore.parallel.grid import Grid, choose_mpu
 from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.step.loss_scale import LossScaler
 from zerocore.step.skips import SkipWatch
 from zerocore.train_state import TrainState
+from zerocore.zero.agreement import check_same_config
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.stage3.init import end_construction
+from zerocore.zero.tensor_parallel import split_model, tensor_parallel_size
 
 
 def initialize(
@@ -50,8 +53,6 @@ def initialize(
             f"initialize needs model=<a torch.nn.Module>, but got {type(model).__name__}. "
             "Its first positional argument is `args`, so pass the model by keyword."
         )
-    if mesh_param is not None:
-        raise UnsupportedError("Sequence parallelism (mesh_param) is not supported. Leave it out.")
     if isinstance(model, Engine):
         model = model.module
     source = _config_source(args, config_params if config is None else config)
@@ -59,8 +60,17 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
 
     end_construction()
-    mesh, control = Mesh.from_mpu(mpu), world_control("initialize")
-    sizes = control.run(lambda: resolve_batch_sizes(settings, len(mesh.batch)))
+    control = world_control("initialize")
+    check_same_config(control, settings)
+    tensor_size = control.run(lambda: tensor_parallel_size(model, settings))
+    counted = tensor_size if mpu is None or isinstance(mpu, Grid) else 1
+    mpu = choose_mpu(mpu, mesh_param, settings, tensor_size)
+    mesh = Mesh.from_mpu(mpu, splits_layers=tensor_size > 1)
+    sizes = control.run(lambda: resolve_batch_sizes(settings, len(mesh.batch), counted))
+    if isinstance(mpu, Grid) and (prepare := mpu.prepare) is not None:
+        control.run(lambda: prepare(model))
+    if mesh.splits_layers:
+        split_model(model, mesh, mpu, settings)
     accumulation = Accumulation(sizes.accumulation_steps, settings.managed_gradient_accumulation)
     loader = None
     if training_data is not None:

@@ -12,6 +12,7 @@ from zerocore.memory.buffers import DISTINCT_MICRO_BATCHES, Held, play_window
 from zerocore.memory.model_state import ModelState, plan_model_state
 from zerocore.memory.models import Input
 from zerocore.memory.optimizers import Trial
+from zerocore.memory.parallel import own_tokens
 from zerocore.memory.tracing import Event, Kind, Loss, Mark, Trace, trace
 
 # A trace at this many times the config's micro-batch shows what each further sample costs.
@@ -49,7 +50,7 @@ class Job:
         self._windows: dict[Hashable, np.ndarray] = {}
 
     def state(self, config: Config) -> ModelState:
-        key = (config.zero_optimization, config.data_types)
+        key = (config.zero_optimization, config.data_types, config.sequence_parallel_size)
         if key not in self._states:
             place = self.ranks, self.on_gpu, self._shares_memory(config)
             self._states[key] = plan_model_state(self.model, config, self.trial, *place)
@@ -89,6 +90,8 @@ class Job:
 
     def trace(self, config: Config, micro_batch: int) -> Trace:
         """The trace at the config's own micro-batch, or one interpolated between two traces."""
+        if config.sequence_tile_size:  # The number of tiles, and so the marks, follow the size.
+            return self._tiled_trace(config, micro_batch)
         near = self._exact_trace(config, self.micro_batch)
         if micro_batch == self.micro_batch:
             return near
@@ -105,18 +108,28 @@ class Job:
                 return replace(near, sizes=near.sizes + share * (other.sizes - near.sizes))
         return replace(near, sizes=near.sizes * max(1, micro_batch / self.micro_batch))
 
+    def _tiled_trace(self, config: Config, size: int) -> Trace:
+        """Above the config's micro-batch this is an upper bound, since tiles do not grow."""
+        traced = self._exact_trace(config, min(size, self.micro_batch))
+        return replace(traced, sizes=traced.sizes * max(1, size / self.micro_batch))
+
     def _exact_trace(self, config: Config, size: int) -> Trace:
-        key = (config.activation_checkpointing, size)
+        key = (_trace_key(config), size)
         if key not in self._traces:
-            self._traces[key] = trace(self.model, self.inputs, size, config, self.on_gpu, self.loss)
+            inputs = own_tokens(self.inputs, config.sequence_parallel_size)
+            self._traces[key] = trace(self.model, inputs, size, config, self.on_gpu, self.loss)
         return self._traces[key]
 
     def _shares_memory(self, config: Config) -> bool:
         return config.same_host_transport and self.ranks == self.ranks_per_host and not self.on_gpu
 
     def _window(self, config: Config, traced: Trace, steps: int) -> np.ndarray:
-        key = (config.zero_optimization, config.activation_checkpointing, steps)
+        key = (config.zero_optimization, _trace_key(config), tuple(traced.marks), steps)
         if key not in self._windows:
             state, shares_memory = self.state(config), self._shares_memory(config)
             self._windows[key] = play_window(traced.marks, state, config, steps, shares_memory)
         return self._windows[key]
+
+
+def _trace_key(config: Config) -> Hashable:
+    return config.activation_checkpointing, config.sequence_tile_size, config.sequence_parallel_size

@@ -9,6 +9,7 @@ from torch import nn
 from zerocore.config import Config
 from zerocore.memory.breakdown import Breakdown
 from zerocore.memory.optimizers import Trial
+from zerocore.memory.parallel import first_mesh
 from zerocore.optim.building import OptimizerFactory, choose_optimizer
 from zerocore.optim.muon import Muon
 from zerocore.parallel.mesh import Mesh
@@ -37,12 +38,12 @@ def plan_model_state(
     model: nn.Module, config: Config, trial: Trial, ranks: int, on_gpu: bool, shares_memory: bool
 ) -> ModelState:
     """Lay the model out as `initialize` would, with all its trainable parameters trained."""
-    mesh, groups = Mesh.data_parallel(ranks), [{"params": list(model.parameters())}]
+    mesh, groups = first_mesh(ranks, config), [{"params": list(model.parameters())}]
     infos = describe_parameters(model, groups, mesh, config)
     optimizer, factory = trial.optimizer, OptimizerFactory(trial.optimizer, config)
     states = 0 if factory.needs_whole_parameters else round(trial.bytes_per_element / 4)
     factory.check_optimizer()
-    plans = plan_buckets(infos, config, not on_gpu, shares_memory and ranks > 1)
+    plans = plan_buckets(infos, config, not on_gpu, shares_memory and len(mesh.shard) > 1)
     planned = ModelPlan(infos, {plan: factory.declare_buffers(plan, states) for plan in plans})
 
     sizes: dict[Tier, Counter[str]] = {tier: Counter() for tier in Tier}
@@ -51,7 +52,7 @@ def plan_model_state(
     for buffer in (each for buffers in planned.buckets.values() for each in buffers.values()):
         sizes[buffer.tier][buffer.category] += buffer.nbytes
     zero, more, update = config.zero_optimization, 0, 0
-    shards = ranks if zero.stage else 1
+    shards = len(mesh.shard) if zero.stage else 1
     if factory.needs_whole_parameters:
         more, update = _state_of_owner(trial, infos, shards)
     elif isinstance(optimizer, Muon):

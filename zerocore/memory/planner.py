@@ -25,7 +25,14 @@ from zerocore.memory.breakdown import show_size
 from zerocore.memory.job import Job
 from zerocore.memory.models import InputSource, ModelSource, load_model, read_inputs
 from zerocore.memory.optimizers import OptimizerSource, try_optimizer
-from zerocore.memory.remedies import Limits, checked, find_remedies, largest_micro_batch
+from zerocore.memory.parallel import first_mesh, own_layers
+from zerocore.memory.remedies import (
+    Limits,
+    advise_sequence_parallelism,
+    checked,
+    find_remedies,
+    largest_micro_batch,
+)
 from zerocore.memory.report import Plan
 from zerocore.memory.tracing import Loss, Trace
 from zerocore.optim.adam import is_fusable
@@ -68,8 +75,11 @@ def plan(
     limits = _read_limits(device_memory, host_memory, reserve, on_gpu)
     given = _with_micro_batch(read_config({} if config is None else config), micro_batch)
     settings = load_config(given)
-    batch = resolve_batch_sizes(settings, ranks)
+    mesh = first_mesh(ranks, settings)
+    counted = len(mesh.batch), mesh.tensor_parallel_size
+    batch = resolve_batch_sizes(settings, *counted)
     module = with_adapters(load_model(model, attention), lora, load_in_4bit)
+    module = own_layers(module, mesh.tensor_parallel_size)
     place, trial = (ranks, ranks_per_host, on_gpu), try_optimizer(optimizer, settings)
     job = Job(module, read_inputs(inputs, module), loss, batch.micro, *place, trial)
 
@@ -78,13 +88,16 @@ def plan(
     if traced:
         peak = job.peak(settings, batch)
     fits = limits.admit(peak) if limits else None
-    largest, remedies, largest_after = None, [], None
+    largest, remedies, largest_after, advice = None, [], None, None
     if limits and traced:
         largest = largest_micro_batch(job, settings, batch, limits)
         remedies = [] if fits else find_remedies(job, given, settings, batch, limits)
+        advice = None if fits else advise_sequence_parallelism(job, settings, batch, limits)
         if remedies:
             best = checked(remedies[0].config)
-            largest_after = largest_micro_batch(job, best, resolve_batch_sizes(best, ranks), limits)
+            largest_after = largest_micro_batch(
+                job, best, resolve_batch_sizes(best, *counted), limits
+            )
     elif fits:
         fits = None
     return Plan(
@@ -101,7 +114,7 @@ def plan(
         remedies=remedies,
         largest_micro_batch_after_remedy=largest_after,
         config=given if fits else remedies[0].config if remedies else None,
-        notes=list(_notes(job, given, settings, traced, optimizer is None)),
+        notes=[*filter(None, [advice]), *_notes(job, given, settings, traced, optimizer is None)],
     )
 
 
@@ -174,10 +187,14 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     infos, name = planned.infos, state_name("exp_avg")
     moments = {buffers[name].dtype for buffers in planned.buckets.values() if name in buffers}
     dtypes = sorted({str(info.dtype).removeprefix("torch.") for info in infos})
+    tensor_size = config.tensor_parallel.autotp_size
     switches = {
         "optimizer offload": zero.offload_optimizer.device == "cpu",
         "parameter offload": zero.offload_param.device == "cpu",
         "activation checkpointing": config.activation_checkpointing.enabled,
+        "tiling": bool(config.sequence_tile_size),
+        f"1/{config.sequence_parallel_size} of each sequence": config.sequence_parallel_size > 1,
+        f"1/{tensor_size} of each layer": tensor_size > 1,
         "8-bit moments": torch.int8 in moments,
         "bf16 moments": torch.bfloat16 in moments,
     }

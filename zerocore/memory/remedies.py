@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 
 from zerocore.config import BatchSizes, Config
 from zerocore.config.loading import review_config
+from zerocore.memory.breakdown import show_size
 from zerocore.memory.job import Job, Peak
 from zerocore.optim.adam import can_quantize_state
 from zerocore.recompute.blocks import candidate_blocks
+from zerocore.recompute.tiling import find_mlps
 
 _LARGEST_MICRO_BATCH = 2**24
 _MOST_REMEDIES = 4
 # A ranking by the usual loss of speed, not a measurement.
 _STAGE_COSTS = (0, 0.5, 1, 3)
 _OFFLOAD_COSTS = (0, 8, 16)
+_TILING_COST, _TILE_SIZE = 3.5, 2048
 _CHECKPOINTING_COST = 4
 _8_BIT_STATE_COST = 5  # It costs no speed, but alone among these it changes the results.
 _COST_OF_HALVING_THE_MICRO_BATCH = 1.5
@@ -83,6 +86,27 @@ def find_remedies(
     return needed[:_MOST_REMEDIES]
 
 
+def advise_sequence_parallelism(
+    job: Job, config: Config, batch: BatchSizes, limits: Limits
+) -> str | None:
+    """The smallest size that fits, if one sample does not. It needs more than a key of the config."""
+    if _sample_tokens(job) <= _TILE_SIZE or not limits.admit(job.floor(config)):
+        return None
+    one, ranks = batch._replace(micro=1), job.ranks // config.tensor_parallel.autotp_size
+    size = config.sequence_parallel_size
+    if limits.admit(job.peak(config, one)):
+        return None
+    while ranks % (size := 2 * size) == 0:
+        peak = job.peak(config.model_copy(update={"sequence_parallel_size": size}), one)
+        if limits.admit(peak):
+            return (
+                f"One sample's activations do not fit. With each sequence split over {size} ranks "
+                f"they do, at a peak of {show_size(peak.device.total)}: in Trainer, pass "
+                f'ParallelismConfig(sp_backend="deepspeed", sp_size={size}).'
+            )
+    return None
+
+
 def largest_micro_batch(job: Job, config: Config, batch: BatchSizes, limits: Limits) -> int:
     """The largest that fits with the batch's number of accumulation steps; 0 if none does."""
 
@@ -131,8 +155,13 @@ def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict
     if can_quantize_state(job.state(config).optimizer, config):
         states.append({"data_types.optimizer_state_dtype": "int8"})
 
-    settings = itertools.product(range(zero.stage, 4), range(3), switches, states)
-    for stage, offloads, switch, state in settings:
+    tilings: list[dict[str, Any]] = [{}]
+    is_long = _sample_tokens(job) > _TILE_SIZE * config.sequence_parallel_size
+    if is_long and not config.sequence_tile_size and find_mlps(job.model):
+        tilings.append({"sequence_tile_size": _TILE_SIZE})
+
+    settings = itertools.product(range(zero.stage, 4), range(3), switches, states, tilings)
+    for stage, offloads, switch, state, tiling in settings:
         if stage < _FIRST_STAGE_FOR_OFFLOADS[offloads]:
             continue
         changes: dict[str, Any] = {"zero_optimization.stage": stage} if stage > zero.stage else {}
@@ -140,4 +169,9 @@ def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict
             if getattr(zero, key).device == "none":
                 changes[f"zero_optimization.{key}.device"] = "cpu"
         costs = (_STAGE_COSTS[stage], _OFFLOAD_COSTS[offloads], _CHECKPOINTING_COST * bool(switch))
-        yield (*costs, _8_BIT_STATE_COST * bool(state)), changes | switch | state
+        more = _8_BIT_STATE_COST * bool(state), _TILING_COST * bool(tiling)
+        yield (*costs, *more), changes | switch | state | tiling
+
+
+def _sample_tokens(job: Job) -> int:
+    return max((each.shape[0] for each in job.inputs if each.name == "input_ids"), default=0)

@@ -1,6 +1,6 @@
 """From the arguments of `initialize` and the config, to an optimizer that runs on fragments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from zerocore.optim.whole.optimizer import WholeAdapter
 from zerocore.torch_internals import replaced_step
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
+from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import BucketPlan, declare_buffers
 from zerocore.zero.store import Buffer
 
@@ -93,6 +94,17 @@ class OptimizerFactory:
             )
         check_steppable(self.source)
         check_inner_optimizers(self.source)
+
+    def check_placements(self, infos: Sequence[ParamInfo]) -> None:
+        """Refuse an optimizer that needs whole parameters, where no one rank can be given them."""
+        for info in infos if self._kind() in (WholeAdapter, ShardMuon) else ():
+            if info.is_trained and (info.split or info.placement.groups > 1):
+                feature = "tensor parallelism" if info.split else "mics_shard_size"
+                raise ConfigError(
+                    f"{type(self.source).__name__} needs all of {info.name} on one rank, which is "
+                    f"not supported with {feature}. Use an element-wise optimizer, such as AdamW; "
+                    'data_types.optimizer_state_dtype "int8" makes its state small.'
+                )
 
     def declare_buffers(self, plan: BucketPlan, states: int = len(MOMENTS)) -> dict[str, Buffer]:
         """A bucket's buffers. One that allocates its own state is counted as keeping `states`."""

@@ -1,4 +1,4 @@
-"""The dimensions of the job. This is the only reader of a Megatron-style `mpu`, and of hpZ."""
+"""The dimensions of the job. This is the only reader of a Megatron-style `mpu`, hpZ and MiCS."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +39,7 @@ class Mesh:
     batch: Ranks  # Get different samples.
     model: Ranks  # Hold the other parts of the model, by tensor or pipeline parallelism.
     tensor_parallel_size: int = 1  # How many of `model` hold each unsplit parameter.
+    splits_layers: bool = False  # Whether the engine knows how `model` cuts each parameter.
 
     @classmethod
     def data_parallel(cls, size: int, rank: int = 0) -> "Mesh":
@@ -46,7 +47,7 @@ class Mesh:
         return cls(rank, tuple(range(size)), tuple(range(size)), (rank,))
 
     @classmethod
-    def from_mpu(cls, mpu: Any = None) -> "Mesh":
+    def from_mpu(cls, mpu: Any = None, splits_layers: bool = False) -> "Mesh":
         """This job's mesh. Collective over the whole job."""
         communicators, world = get_communicators(), world_control("initialize")
         rank = world.rank
@@ -55,7 +56,7 @@ class Mesh:
         places = world.all_gather_object(sequence.index(rank))
         batch = tuple(peer for peer in shard if places[peer] == places[rank])
         communicators.make_orders([shard, model])
-        return cls(rank, shard, batch, model, tensor_size)
+        return cls(rank, shard, batch, model, tensor_size, splits_layers)
 
     @property
     def sequence_parallel_size(self) -> int:
@@ -71,19 +72,19 @@ class Mesh:
         """For a call that all ranks of the model make: `shard` x `model`."""
         return Control(call, self._dimensions, error)
 
+    def optimizer_shards(self, config: Config) -> int:
+        """Into how many parts ZeRO cuts the state. With MiCS the other ranks replicate them."""
+        zero = config.zero_optimization
+        size = zero.mics_shard_size if zero.stage else 0
+        return _group_size("mics_shard_size", size, len(self.shard), "data-parallel ranks")
+
     def param_shards(self, config: Config) -> int:
-        """Into how many parts stage 3 cuts the weights. With hpZ the other ranks replicate them."""
-        zero, size = config.zero_optimization, len(self.shard)
-        partition = zero.zero_hpz_partition_size
-        if zero.stage < 3 or not 1 < partition < size:
-            return size
-        if size % partition:
-            raise ConfigError(
-                f"zero_optimization.zero_hpz_partition_size is {partition}, which does not divide "
-                f"the {size} data-parallel ranks. Use a divisor, such as the number of GPUs in a "
-                "node."
-            )
-        return partition
+        """Into how many parts stage 3 cuts the weights. With hpZ that is fewer still."""
+        zero, most = config.zero_optimization, self.optimizer_shards(config)
+        size = zero.zero_hpz_partition_size
+        ranks = "data-parallel ranks" if most == len(self.shard) else "ranks of mics_shard_size"
+        is_on = zero.stage == 3 and size > 1
+        return _group_size("zero_hpz_partition_size", size * is_on, most, ranks)
 
     @cached_property
     def _dimensions(self) -> list[Order]:
@@ -114,6 +115,17 @@ def script_group(mpu: Any, dimension: Dimension) -> Any:
 def tensor_parallel_rank(mpu: Any) -> int:
     """This rank's place among those that split a layer."""
     return _ask(mpu, "get_tensor_model_parallel_rank", "get_model_parallel_rank") or 0
+
+
+def _group_size(key: str, size: int, most: int, ranks: str) -> int:
+    if not 0 < size < most:
+        return most
+    if most % size:
+        raise ConfigError(
+            f"zero_optimization.{key} is {size}, which does not divide the {most} {ranks}. Use a "
+            "divisor, such as the number of GPUs in a node."
+        )
+    return size
 
 
 def _read_groups(mpu: Any, rank: int) -> tuple[Ranks, Ranks, Ranks, int]:

@@ -28,6 +28,7 @@ class Placement:
     is_local: bool = False
     #: How many model-parallel ranks hold the same values. The norm counts them once.
     copies: int = field(default=1, compare=False)
+    groups: int = 1  # Of consecutive ranks, each with all of the state, under MiCS.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +60,16 @@ class Placer:
 
     def __init__(self, mesh: Mesh, config: Config) -> None:
         self._mesh = mesh
-        self._shared = Placement(mesh.shard, mesh.param_shards(config), len(mesh.batch))
+        groups = len(mesh.shard) // mesh.optimizer_shards(config)
+        self._shared = Placement(
+            mesh.shard, mesh.param_shards(config), len(mesh.batch), groups=groups
+        )
         self._replicated = replace(self._shared, copies=mesh.tensor_parallel_size)
         self._local_divisor = len(mesh.batch) if config.scale_local_gradients else 1
         self._local: dict[LocalMark, Placement] = {}
 
     def place(
-        self, parameter: nn.Parameter, name: str, marks: Mapping[int, LocalMark]
+        self, parameter: nn.Parameter, name: str, marks: Mapping[int, LocalMark], is_split: bool
     ) -> Placement:
         """`marks` is what `find_marks` gave for the model."""
         if mark := marks.get(id(parameter)) or mark_of(parameter):
@@ -73,7 +77,7 @@ class Placer:
                 ranks = mark.resolve(name, self._mesh)
                 self._local[mark] = Placement(ranks, len(ranks), self._local_divisor, is_local=True)
             return self._local[mark]
-        is_split = any(getattr(parameter, each, False) for each in _MEGATRON_SPLIT_MARKS)
+        is_split |= any(getattr(parameter, each, False) for each in _MEGATRON_SPLIT_MARKS)
         return self._shared if is_split else self._replicated
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from zerocore.config.sections import ActivationCheckpointingConfig
 from zerocore.log import is_first_rank, logger
 from zerocore.recompute.kv_cache import CacheSwitch
 from zerocore.recompute.replay import Replayer, copy_to_host, is_activation, unpack_from_host
+from zerocore.recompute.tiling import apply_tiling
 from zerocore.torch_internals import (
     has_storage,
     never_a_graph,
@@ -30,19 +31,22 @@ _OWN_SWITCHES = ("gradient_checkpointing", "checkpoint_fn", "use_checkpoint", "w
 
 
 class Recomputation:
-    """Checkpoints the model's blocks, if the config asks for it, until `remove`."""
+    """Checkpoints the model's blocks and tiles its layers, if the config asks for it, until `remove`."""
 
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.summary: str | None = None  # A line for the start-up summary.
         self._forwards: list[_CheckpointedForward] = []
         self._handles: list[RemovableHandle] = []
         self._model, self._section = model, config.activation_checkpointing
+        self._tile_size, self._tiling = config.sequence_tile_size, ExitStack()
         self.apply()
 
     def apply(self) -> None:
         """Checkpoint the blocks that the model has now."""
         model, section = self._model, self._section
         self.remove()
+        tiles = [apply_tiling(model, self._tile_size, self._tiling)] if self._tile_size else []
+        self.summary = "; ".join(tiles) or None
         if not section.enabled:
             return
 
@@ -57,6 +61,7 @@ class Recomputation:
             self.summary += f"; the model checkpoints {own} itself"
         if section.cpu_checkpointing:
             self.summary += "; saved inputs on the host"
+        self.summary = "; ".join([self.summary, *tiles])
         if chosen:
             self._handles = CacheSwitch(model).attach(model)
         if is_first_rank():
@@ -68,6 +73,7 @@ class Recomputation:
             self._forwards.pop().remove()
         while self._handles:
             self._handles.pop().remove()
+        self._tiling.close()
 
 
 def candidate_blocks(

@@ -193,6 +193,8 @@ def _gradient(fragment: Fragment, call: str) -> Tensor:
             "first."
         )
     reducer.visible.apply_edits(keep_assigned=True)
+    if reducer.is_unaveraged:
+        reducer.visible.questions.complete_shards()
     reducer.drain()
     return fragment.grad
 

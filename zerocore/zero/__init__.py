@@ -9,10 +9,14 @@ from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 __all__ = [
     "GatheredParameters",
     "Init",
+    "MiCS_Init",
     "ZeroParamStatus",
     "register_external_parameter",
     "unwrap_model_for_generation",
 ]
+
+
+MiCS_Init = Init  # `initialize` shards anew by the config, so MiCS needs no other.
 
 
 def register_external_parameter(module: Any, parameter: Any) -> None:

@@ -68,6 +68,9 @@ class Bucket:
         self.model: ShardedModel | None = None  # None under `zero.Init`, and after `close`.
         self.order = collectives.order
         self.group = collectives.subgroup(sharding.ranks)
+        self.state_group = collectives.subgroup(sharding.state_ranks(rank))
+        self.across_groups = collectives.subgroup(sharding.ranks_across_groups(rank))
+        self._reduce_group = collectives.subgroup(sharding.reduce_ranks(rank))
         self._unshard_group = collectives.subgroup(sharding.unshard_ranks(rank))
         self._replicas = collectives.subgroup(sharding.replica_ranks(rank))
 
@@ -113,7 +116,7 @@ class Bucket:
         plan, store = self.plan, self.store
         if PARAM_COPY in store.declared:
             self.param_copy = ParamCopy(store, self.edits)
-        buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
+        buffer = self._reduce_group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
         self.grad_shard = GradientShard(store)
         self.local_grads = LocalGradients(plan, buffer, self.grad_shard, local_sum_dtype)
         self.order.register(
@@ -305,8 +308,12 @@ class Bucket:
 
     def _launch_reduce(self, is_asked: bool, senders: Mapping[int, Any]) -> None:
         assert self.model is not None
+        group, buffer = self._reduce_group, self.local_grads.buffer
         with phase("communication"):
-            handle = self.group.reduce_scatter(self.local_grads.buffer, is_asked, senders)
+            if self.across_groups.size == 1 or any(rank in senders for rank in group.ranks):
+                handle = group.reduce_scatter(buffer, is_asked, senders)
+            else:  # Only other groups have a gradient.
+                handle = Handle([group.empty(self.plan.optimizer_numel, buffer.dtype).zero_()])
         self.model.reducer.track(self, handle, has_sent=is_asked and self.group.size > 1)
 
     def used_fragments(self) -> Iterator[Fragment]:

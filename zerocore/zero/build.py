@@ -39,6 +39,7 @@ class ModelPlan:
         wanted = {placement.ranks for placement in {info.placement for info in self.infos}}
         for sharding in {plan.sharding for plan in self.buckets}:
             wanted |= {sharding.unshard_ranks(rank), sharding.replica_ranks(rank)}
+            wanted |= {sharding.state_ranks(rank), sharding.ranks_across_groups(rank)}
         return wanted
 
     def current_owners(self) -> list["ShardedModel"]:
@@ -110,4 +111,6 @@ def _describe(
     adoption.move_buffers(model.module, model.device, named_dtype(config.data_types.buffer_dtype))
     infos = describe_parameters(model.module, groups, model.mesh, config, has_state, left_alone)
     adoption.check_adoptable(infos)
+    if model.optimizer_factory is not None:
+        model.optimizer_factory.check_placements(infos)
     return infos

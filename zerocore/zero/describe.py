@@ -11,6 +11,7 @@ from zerocore.config import Config
 from zerocore.errors import UsageError
 from zerocore.parallel.mesh import Mesh
 from zerocore.parallel.placement import Placer, find_marks
+from zerocore.parallel.tensor.splits import find_splits
 from zerocore.zero.blocks import find_blocks
 from zerocore.zero.params import ParamInfo
 from zerocore.zero.plan import weight_dtype
@@ -61,9 +62,11 @@ def describe_parameters(
             if parameter.requires_grad or id(parameter) in has_state:
                 group_indices[id(parameter)] = group_index
 
+    splits = {key: split for key, split in find_splits(model).items() if split.dim is not None}
     marks, placer, infos = find_marks(model), Placer(mesh, config), []
     for key, parameter in parameters.items():
         name, *aliases = names[key]
+        split = splits.get(key)
         infos.append(
             ParamInfo(
                 parameter,
@@ -72,10 +75,11 @@ def describe_parameters(
                 own_dtypes.get(key, dtype)
                 if dtype and parameter.is_floating_point()
                 else parameter.dtype,
-                placer.place(parameter, name, marks),
+                placer.place(parameter, name, marks, is_split=split is not None),
                 aliases=tuple(aliases),
                 group_index=group_indices.get(key),
                 unit=units.get(key),
+                split=split,
             )
         )
     return infos

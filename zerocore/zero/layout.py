@@ -30,7 +30,7 @@ class Sharding:
 
     ranks: tuple[int, ...]
     param_shards: int  # Divides optimizer_shards.
-    optimizer_shards: int  # 1, or the number of ranks.
+    optimizer_shards: int  # Divides the number of ranks. Between 1 and that, it is MiCS.
     reshards: bool = False  # Whether parameters are empty between uses.
 
     def param_shard(self, numel: int, rank: int) -> range:
@@ -49,9 +49,24 @@ class Sharding:
 
     def replica_ranks(self, rank: int) -> tuple[int, ...]:
         """The ranks whose optimizer shards make up the parameter shard of `rank`."""
-        if self.optimizer_shards == 1:
-            return (rank,)
-        return self.ranks[self._position(rank)[1] :: self.param_shards]
+        return self.state_ranks(rank)[self._position(rank)[1] :: self.param_shards]
+
+    def state_ranks(self, rank: int) -> tuple[int, ...]:
+        """The ranks whose optimizer shards make up the bucket."""
+        first = self._indices[rank] // self.optimizer_shards * self.optimizer_shards
+        return self.ranks[first : first + self.optimizer_shards]
+
+    def reduce_ranks(self, rank: int) -> tuple[int, ...]:
+        """Those that add their gradients in backward: by a reduce-scatter, or an all-reduce."""
+        return self.ranks if self.optimizer_shards == 1 else self.state_ranks(rank)
+
+    def ranks_across_groups(self, rank: int) -> tuple[int, ...]:
+        """One of each set of `reduce_ranks`, all with the optimizer shard of `rank`."""
+        return (rank,) if self.optimizer_shards == 1 else self.holders(rank, self.optimizer_shards)
+
+    def holders(self, rank: int, shards: int) -> tuple[int, ...]:
+        """All ranks with the same shard as `rank`, given `param_shards` or `optimizer_shards`."""
+        return self.ranks[self._indices[rank] % shards :: shards]
 
     def _position(self, rank: int) -> tuple[int, int]:
         """Which set of `unshard_ranks` the rank is in, and where in it."""

@@ -18,7 +18,6 @@ from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
 from zerocore.torch_internals import set_grad
 from zerocore.zero.adoption import check_adoptable, return_freed_memory
-from zerocore.zero.agreement import check_same_config
 from zerocore.zero.aliases import refuse_outdated
 from zerocore.zero.anchor import anchored
 from zerocore.zero.backward import backward_pass
@@ -77,7 +76,6 @@ class ShardedModel:
         self._attachments = ExitStack()
 
         control = world_control("initialize")
-        check_same_config(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
         self._build(plan_model(self, control), control.call)
         control.run(self._compile_kernels)
@@ -125,7 +123,7 @@ class ShardedModel:
         if not (are_alike := check_same_edits(self.order, self.buckets, "step", along)):
             has_hooks = any(self.order.all_gather_number("step", has_hooks))
         self.has_step_hooks = has_hooks
-        self.reducer.drain()
+        self.reducer.complete_shards()
         self.shared_buffers.share_changes(self.collectives, "step", are_alike)
         self.adopt_edits()
         if any(bucket.persistent_views.has_outsiders for bucket in self.trained_buckets):
@@ -301,7 +299,7 @@ class ShardedModel:
     def _reduce_everything(self, control: Control) -> None:
         self.reducer.flush()
         control.barrier()
-        self.reducer.drain()
+        self.reducer.complete_shards()
 
     def _close_buckets(self) -> None:
         self.param_all_gather.wait()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,7 +12,7 @@ import torch
 from zerocore.errors import UsageError
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
 from zerocore.torch_internals import step_hooks
-from zerocore.zero.params import Fragment, joined
+from zerocore.zero.params import Fragment, ParamInfo, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.state_view import StateView, plain_state
 from zerocore.zero.store import MASTER, PARAM_COPY, Buffer, Category, Tier, state_name
@@ -202,6 +202,9 @@ class OptimizerFactory(Protocol):
     """Makes the ShardOptimizer for each set of buckets that a model builds."""
 
     source: torch.optim.Optimizer
+
+    def check_placements(self, infos: Sequence[ParamInfo]) -> None:
+        """Refuse parameters that lie where the optimizer cannot update them."""
 
     def check(self) -> None:
         """Refuse parameter groups that cannot run on fragments, before the model is touched."""

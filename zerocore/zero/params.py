@@ -9,6 +9,7 @@ from torch import nn
 
 from zerocore.op_builder import SplitMaster
 from zerocore.parallel.placement import Placement
+from zerocore.parallel.tensor.splits import Split
 from zerocore.zero.layout import overlap
 from zerocore.zero.quantized_view import QuantizedView
 from zerocore.zero.store import GRAD, MASTER, PARAM_COPY
@@ -34,6 +35,7 @@ class ParamInfo:
     aliases: tuple[str, ...] = ()  # Other names, if it is tied.
     group_index: int | None = None  # Its parameter group; None if it is not trained.
     unit: str | None = None  # The module that it is unsharded with; None if it stays unsharded.
+    split: Split | None = None  # Set if it is this rank's part of a tensor-parallel one.
 
     @property
     def is_trained(self) -> bool:
@@ -134,7 +136,7 @@ class Fragment:
 
     def all_gather(self, own: torch.Tensor) -> torch.Tensor:
         """Join each rank's tensor for this fragment into one of the parameter's shape."""
-        plan, group = self.bucket.plan, self.bucket.group
+        plan, group = self.bucket.plan, self.bucket.state_group
         span = plan.spans[self.index]
         full = torch.zeros(len(span), dtype=own.dtype, device=group.device)
         full[self.elements] = own

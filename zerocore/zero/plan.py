@@ -84,8 +84,14 @@ class BucketPlan:
 
     @cached_property
     def optimizer_shards(self) -> list[range]:
-        """Each rank's."""
-        return [self.sharding.optimizer_shard(self.numel, rank) for rank in self.sharding.ranks]
+        """That of each of the ranks which reduce together."""
+        ranks = self.sharding.reduce_ranks(self.sharding.ranks[0])
+        return [self.sharding.optimizer_shard(self.numel, rank) for rank in ranks]
+
+    @cached_property
+    def divisor(self) -> float:
+        """Of the sum of those ranks' gradients."""
+        return self.placement.divisor * len(self.optimizer_shards) / len(self.sharding.ranks)
 
     def view(self, unsharded: torch.Tensor, index: int) -> torch.Tensor:
         """One parameter in the unsharded bucket."""
@@ -243,7 +249,7 @@ def _persistent_parameters(infos: Sequence[ParamInfo], config: Config) -> set[Pa
 
 def _sharding_of(info: ParamInfo, config: Config, persistent: bool) -> Sharding:
     zero, placement = config.zero_optimization, info.placement
-    size = len(placement.ranks)
+    size = len(placement.ranks) // placement.groups
     is_private = placement.is_local and size == 1 and zero.offload_param.device == "none"
     if zero.stage < 3 or persistent or is_private or info.unit is None:
         return Sharding(placement.ranks, 1, size if zero.stage else 1)

@@ -1,5 +1,6 @@
 """`stream_weights`: handing a model to an inference engine, without ever holding all of it."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import zip_longest
 
@@ -22,10 +23,29 @@ def stream_weights(model: ShardedModel, dtype: torch.dtype | None, to_rank: int 
             "that takes the weights, or None for all."
         )
     model.follow_changes_if_idle()
+    if model.mesh.splits_layers:
+        return _joined(model, dtype, to_rank)
     if to_rank in (None, model.mesh.rank):
         return _stream(model, dtype, meets_peers=to_rank is not None)
     if to_rank in model.mesh.shard:
         model.order.barrier("stream_weights")  # Which serves that rank, faster than a thread.
+    return iter(())
+
+
+def _joined(model: ShardedModel, dtype: torch.dtype | None, to_rank: int | None) -> Weights:
+    """Under tensor parallelism the ranks that have the other parts go through them too."""
+    splits = {info.name: info.split for info in model.infos}
+
+    def whole() -> Weights:
+        for name, part in _stream(model, dtype, meets_peers=to_rank is not None):
+            yield name, split.join(part) if (split := splits.get(name)) else part
+
+    if to_rank in (None, model.mesh.rank):
+        return whole()
+    if to_rank in model.mesh.model:
+        deque(whole(), maxlen=0)
+    else:
+        model.order.barrier("stream_weights")
     return iter(())
 
 

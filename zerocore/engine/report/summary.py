@@ -20,6 +20,13 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
     ]
     if on_host := sum(host_bytes(bucket.store.declared) for bucket in model.buckets):
         lines.append(f"offload: {on_host / 2**30:.2f} GiB of host memory per rank")
+    sizes = {
+        "sequence": run.mesh.sequence_parallel_size,
+        "tensor": run.mesh.tensor_parallel_size,
+        "groups with all state": len(run.mesh.shard) // run.mesh.optimizer_shards(run.config),
+    }
+    if parallel := [f"{name} {size}" for name, size in sizes.items() if size > 1]:
+        lines.append(f"parallelism: {', '.join(parallel)}")
     if recomputation:
         lines.append(recomputation)
     if run.optimizer is None:

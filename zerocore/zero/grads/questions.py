@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
+from zerocore.comm.communicators import get_communicators
 from zerocore.comm.world import Ranks, get_timeout
 from zerocore.errors import RankLostError
 from zerocore.zero.bucket import Bucket
@@ -32,7 +33,7 @@ class _Question(NamedTuple):
     """Of several, the least is answered first, so that ranks which lag catch up."""
 
     progress: int  # How many edits the asker has made; for a reduction, how many backward passes.
-    kind: Literal["gather", "norms", "reduce", "average"]
+    kind: Literal["gather", "norms", "shards", "reduce", "average"]
     group: int = 0  # The hash of the ranks that share the parameters.
     argument: float = 0  # A bucket's number among theirs, a norm's order, or the asker's drops.
 
@@ -85,9 +86,15 @@ class Questions:
         count, norms = self._norms.get((ranks, order), (0, {}))
         if not norms or self.edits[ranks].is_edited_since(fragment, count):
             count = len(self.edits[ranks].edits)
-            norms = self._ask(_Question(count, "norms", hash(ranks), order))
+            norms = _with_other_parts(
+                self._ask(_Question(count, "norms", hash(ranks), order)), order
+            )
             self._norms[ranks, order] = count, norms
         return norms[fragment]
+
+    def complete_shards(self) -> None:
+        """Have all ranks call the reducer's method of that name."""
+        self._ask(_Question(0, "shards"))
 
     def reduce(self, kind: Literal["reduce", "average"]) -> bool:
         """Have all ranks reduce their local sums, or average their ungrouped gradients.
@@ -131,7 +138,7 @@ class Questions:
     def _standing(self, question: _Question) -> _Standing:
         """A script that waits in another call will get no further by itself."""
         reducer, is_away = self._reducer, self._order.is_away
-        if question.kind in ("gather", "norms"):
+        if question.kind in ("gather", "norms", "shards"):
             buckets = self._groups.get(question.group)
             has_all = not buckets or len(self._edits_of(buckets).edits) >= question.progress
             return _Standing.LEVEL if has_all or not is_away else _Standing.BEHIND
@@ -151,9 +158,9 @@ class Questions:
                 reduce = question.kind == "reduce"
                 reducer.reduce_local_sums(CALL) if reduce else reducer.ungrouped.average(CALL)
             return is_level
+        reducer.complete_shards()
         if (buckets := self._groups.get(question.group)) is None:
             return None
-        reducer.drain()
         edits, scale = self._edits_of(buckets), reducer.scale
 
         def value(fragment: Fragment) -> torch.Tensor:
@@ -168,7 +175,7 @@ class Questions:
 
 
 def _gather_bucket(bucket: Bucket, value: Callable[[Fragment], torch.Tensor]) -> torch.Tensor:
-    plan, group = bucket.plan, bucket.group.through_backend()
+    plan, group = bucket.plan, bucket.state_group.through_backend()
     own = group.empty(plan.optimizer_numel, plan.master_dtype)
     for fragment in bucket.used_fragments():
         own[fragment.in_shard] = fragment.info.flatten(value(fragment))
@@ -184,10 +191,23 @@ def _gather_norms(
 ) -> dict[Fragment, torch.Tensor]:
     """An all-gather rather than an all-reduce, so that all ranks get the same bits."""
     fragments = [fragment for bucket in buckets for fragment in bucket.fragments]
-    group = buckets[0].group.through_backend()
+    group = buckets[0].state_group.through_backend()
     own = group.empty(len(fragments), torch.float64).zero_()
     for index, fragment in enumerate(fragments):
         if fragment.numel and fragment.is_used:
             own[index] = torch.linalg.vector_norm(value(fragment), order)
     by_rank = group.all_gather(own).wait().view(group.size, -1)
     return dict(zip(fragments, torch.linalg.vector_norm(by_rank, order, dim=0), strict=True))
+
+
+def _with_other_parts(
+    norms: dict[Fragment, torch.Tensor], order: float
+) -> dict[Fragment, torch.Tensor]:
+    """The norms of whole parameters. As with DTensors, all ranks that split them must ask."""
+    if not (split := [fragment for fragment in norms if fragment.info.split]):
+        return norms
+    model, own = split[0].bucket.model, torch.stack([norms[fragment] for fragment in split])
+    assert model is not None
+    parts = get_communicators().order(model.mesh.model).all_gather_object(CALL, own.tolist())
+    whole = torch.linalg.vector_norm(own.new_tensor([*parts.values()]), order, dim=0)
+    return norms | dict(zip(split, whole, strict=True))

@@ -18,6 +18,7 @@ from zerocore.phases import phase
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.grads.accumulation import Accumulation
+from zerocore.zero.grads.groups import average_across_groups
 from zerocore.zero.grads.hooks import after_all_others, hookable, weakly
 from zerocore.zero.grads.policy import MOST_DOWNLOADS, ReducePolicy
 from zerocore.zero.grads.ungrouped import UngroupedGradients
@@ -53,6 +54,7 @@ class Reducer:
         self.has_sent = False  # Whether peers have gradients of this rank's since then.
         self.reached_boundary = False  # Whether the last backward was its window's last.
         self.is_unreduced = False  # Whether it has left gradients in the ranks' local sums.
+        self.is_unaveraged = False  # Whether the groups of MiCS have different gradients.
         self.reduces_each_backward = zero.stage >= 2
         self._multiplier: float | None = None  # The verdict's, during an update.
         self._accumulation = accumulation
@@ -145,7 +147,7 @@ class Reducer:
         """Keep what a backward had computed when it raised, as PyTorch does, in the local sums."""
         with self.order.lock:
             for plan, bucket in self._buckets.items():
-                factor = self.last_share / plan.placement.divisor
+                factor = self.last_share / plan.divisor
                 bucket.local_grads.accumulate(self._policy.take(plan), factor)
             self.order.note_written()
             self.is_in_pass = False
@@ -165,7 +167,7 @@ class Reducer:
         self.visible.apply_edits()
         for plan, bucket in reversed(self._buckets.items()):
             self._policy.take(plan)
-            factor = self.last_share / plan.placement.divisor
+            factor = self.last_share / plan.divisor
             bucket.reduce_grads(range(len(plan.infos)), factor, Pass.NONE)
         self.is_unreduced = self.is_in_pass = False
 
@@ -189,6 +191,7 @@ class Reducer:
     def track(self, bucket: Bucket, handle: Handle[list[Part]], has_sent: bool) -> None:
         """Add a reduce-scatter's output to the shard, now or once a later one is launched."""
         self.has_sent |= has_sent
+        self.is_unaveraged |= bucket.across_groups.size > 1
         self.visible.questions.forget_answers()
         self._in_flight.append((bucket, handle))
         self._advance(0 if handle.work is None else self._most_in_flight, MOST_DOWNLOADS)
@@ -196,6 +199,14 @@ class Reducer:
     def drain(self) -> None:
         """Wait for the pending reduce-scatters."""
         self._advance(0, 0)
+
+    def complete_shards(self) -> None:
+        """The same, and then have each shard hold the mean of all ranks. Collective."""
+        self.drain()
+        if self.is_unaveraged:
+            self.is_unaveraged = False
+            with phase("communication"):
+                average_across_groups(self._in_order)
 
     def buffers(self) -> Iterator[torch.Tensor]:
         """The tensors of the reduce-scatters in flight, for a memory report."""
@@ -221,7 +232,7 @@ class Reducer:
     def add_own(self, fragment: Fragment, gradient: torch.Tensor) -> None:
         """Take a gradient that the script has computed on this rank, to be averaged."""
         local, plan = fragment.bucket.local_grads, fragment.bucket.plan
-        factor = self.scale / plan.placement.divisor
+        factor = self.scale / plan.divisor
         flat = fragment.info.flatten(gradient).to(plan.master_dtype) * factor
         summed = local.summed_part(fragment.index)
         local.restore(fragment.index, flat if summed is None else flat + summed)
@@ -261,7 +272,7 @@ class Reducer:
         self.drain()
         for bucket in self._in_order:
             bucket.grad_shard.clear()
-        self.has_sent = False
+        self.has_sent = self.is_unaveraged = False
 
     def clear(self) -> None:
         """Forget all gradients. All ranks do."""
@@ -316,4 +327,4 @@ class Reducer:
             bucket.local_grads.accumulate(self._policy.take(bucket.plan), factor)
 
     def _factor(self, bucket: Bucket) -> float:
-        return self.share_of_this_pass() / bucket.plan.placement.divisor
+        return self.share_of_this_pass() / bucket.plan.divisor

@@ -77,7 +77,8 @@ class VisibleGradients:
         self.complete()
         if fragment in self._loans:
             return self._loans[fragment].tensor
-        if fragment.bucket.plan.sharding.optimizer_shards > 1 and not self._sees_own:
+        is_part = fragment.bucket.state_group.size > 1 or fragment.info.split is not None
+        if is_part and not self._sees_own:
             return self._stand_in(fragment) if fragment.is_used else None
         if (tensor := self._whole_on_this_rank(fragment)) is not None:
             self._loans[fragment] = _Loan(tensor, _stamp(tensor), checksum(tensor))
@@ -206,6 +207,7 @@ class VisibleGradients:
 
     def _agree_and_apply(self, *_: bool | Mapping[int, Any]) -> None:
         reducer, channel = self._reducer, self._order.channel
+        reducer.complete_shards()
         self._list_edits_to_loans()
         ranks_with = {
             state: ranks
@@ -255,7 +257,9 @@ class VisibleGradients:
         if self._sees_own:
             if (own := fragment.bucket.local_grads.summed_part(fragment.index)) is None:
                 return None
-            flat = own.to(fragment.bucket.plan.master_dtype) * (info.placement.divisor / scale)
+            flat = own.to(fragment.bucket.plan.master_dtype) * (
+                fragment.bucket.plan.divisor / scale
+            )
         elif fragment.is_used:
             self._reducer.drain()
             edits = self._edits_of(fragment)

@@ -8,7 +8,7 @@ hands back its results: in a dataclass, on an attribute, or in a global.
 """
 
 import bisect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from zerocore.comm.collectives import Passes
 from zerocore.comm.order import Order
 from zerocore.errors import UsageError
 from zerocore.interrupts import interrupts
+from zerocore.parallel.tensor.splits import is_distributed, taken_apart
 from zerocore.torch_internals import (
     has_storage,
     is_transform_wrapper,
@@ -46,6 +47,13 @@ class _SavedWeight(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     version: tuple[torch.Tensor, int] | None = None  # A witness, if autograd would check it.
+
+
+class _SavedPart(NamedTuple):
+    """A DTensor whose local part is a weight."""
+
+    part: Any
+    rebuild: Callable[[torch.Tensor], torch.Tensor]
 
 
 class Scheduler:
@@ -249,6 +257,10 @@ class _Saver:
     def pack(self, tensor: torch.Tensor) -> Any:
         if is_transform_wrapper(tensor):
             return SavedWrapper.of(tensor)
+        if is_distributed(tensor):
+            part, rebuild = taken_apart(tensor)
+            is_weight = self._scheduler.note_of(part) is not None
+            return _SavedPart(self.pack(part), rebuild) if is_weight else self._pack_other(tensor)
         if (note := self._scheduler.note_of(tensor)) is None:
             return self._pack_other(tensor)
         if self._pack_other is not _pack_plainly:
@@ -261,6 +273,8 @@ class _Saver:
             if saved.version is not None:
                 _check_version(*saved.version, saved.shape)
             return self._scheduler.read_note(saved)
+        if isinstance(saved, _SavedPart):
+            return saved.rebuild(self.unpack(saved.part))
         if isinstance(saved, SavedWrapper):
             _unpack_plainly((saved.contents, saved.version))
             return saved.wrapper

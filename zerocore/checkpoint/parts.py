@@ -37,7 +37,7 @@ class PartOf(Record):
             for name, array in whole.arrays.items()
         }
         fields = dict(whole) | {"shape": tuple(shape), "arrays": arrays, "parts": None}
-        return cls.model_construct(**fields, whole=whole, cut=cut, index=split.index)
+        return cls.model_construct(None, **fields, whole=whole, cut=cut, index=split.index)
 
 
 def parts_of(split: Split) -> Parts:

@@ -69,8 +69,6 @@ def initialize(
     sizes = control.run(lambda: resolve_batch_sizes(settings, len(mesh.batch), counted))
     if isinstance(mpu, Grid) and (prepare := mpu.prepare) is not None:
         control.run(lambda: prepare(model))
-    if mesh.splits_layers:
-        split_model(model, mesh, mpu, settings)
     accumulation = Accumulation(sizes.accumulation_steps, settings.managed_gradient_accumulation)
     loader = None
     if training_data is not None:
@@ -90,6 +88,8 @@ def initialize(
         return max(1, len(loader) // accumulation.steps)
 
     chosen = control.run(lambda: choose_optimizer(optimizer, model, model_parameters, settings))
+    if mesh.splits_layers:
+        split_model(model, chosen, mesh, mpu, settings)
     scheduler = control.run(lambda: choose_scheduler(lr_scheduler, chosen, settings))
     factory = OptimizerFactory(chosen, settings, steps_per_epoch) if chosen else None
     scaler = LossScaler.from_config(settings)

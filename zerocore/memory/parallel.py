@@ -34,7 +34,7 @@ def own_tokens(inputs: Sequence[Input], size: int) -> list[Input]:
 
 
 def own_layers(model: nn.Module, size: int) -> nn.Module:
-    """A copy on the meta device with the first rank's parts. Local ops stand for its collectives."""
+    """A meta copy with the first rank's parts. Local ops stand for its collectives."""
     if size == 1:
         return model
     twins = {

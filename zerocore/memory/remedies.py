@@ -89,7 +89,7 @@ def find_remedies(
 def advise_sequence_parallelism(
     job: Job, config: Config, batch: BatchSizes, limits: Limits
 ) -> str | None:
-    """The smallest size that fits, if one sample does not. It needs more than a key of the config."""
+    """The smallest size that fits, if one sample does not. No config alone can do this."""
     if _sample_tokens(job) <= _TILE_SIZE or not limits.admit(job.floor(config)):
         return None
     one, ranks = batch._replace(micro=1), job.ranks // config.tensor_parallel.autotp_size

@@ -15,7 +15,7 @@ from zerocore.errors import ConfigError
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks by batch, then sequence, then tensor, so that those which split a layer are adjacent."""
+    """Ranks by batch, then sequence, then tensor, so that those of one layer are adjacent."""
 
     batch: dist.ProcessGroup
     sequence: dist.ProcessGroup

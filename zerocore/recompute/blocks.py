@@ -31,7 +31,7 @@ _OWN_SWITCHES = ("gradient_checkpointing", "checkpoint_fn", "use_checkpoint", "w
 
 
 class Recomputation:
-    """Checkpoints the model's blocks and tiles its layers, if the config asks for it, until `remove`."""
+    """Checkpoints the model's blocks and tiles its layers, as the config says, until `remove`."""
 
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.summary: str | None = None  # A line for the start-up summary.

@@ -81,14 +81,13 @@ class _Logits(Tensor):
         if name in _METADATA:
             with as_plain_tensors():
                 return func(*args, **kwargs)
-        first, *others = *args, *kwargs.values()
-        is_alone = isinstance(first, cls) and args and not any(map(torch.is_tensor, others))
-        if name in _ELEMENT_WISE and is_alone and first.recipe.whole is None:
+        others = args[1:]
+        is_alone = args and not any(map(torch.is_tensor, (*others, *kwargs.values())))
+        if name in _ELEMENT_WISE and is_alone and (old := args[0].recipe).whole is None:
 
             def step(logits: Tensor) -> Tensor:
-                return func(logits, *others[: len(others) - len(kwargs)], **kwargs)
+                return func(logits, *others, **kwargs)
 
-            old = first.recipe
             return cls.of(replace(old, sample=step(old.sample), steps=(*old.steps, step)))
         args, kwargs = tree_map_only(cls, lambda each: each.recipe.compute(), (args, kwargs))
         return func(*args, **kwargs)

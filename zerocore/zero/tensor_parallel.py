@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.collectives import as_bytes
@@ -52,7 +53,9 @@ def tensor_parallel_size(model: nn.Module, config: Config) -> int:
     return max(requested, configured)
 
 
-def split_model(model: nn.Module, mesh: Mesh, mpu: Any, config: Config) -> None:
+def split_model(
+    model: nn.Module, optimizer: Optimizer | None, mesh: Mesh, mpu: Any, config: Config
+) -> None:
     """Leave each rank its part of the first one's weights, unless that is done. Collective."""
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -62,8 +65,9 @@ def split_model(model: nn.Module, mesh: Mesh, mpu: Any, config: Config) -> None:
     control.run(lambda: _check(model, mesh, config))
     if find_splits(model):
         return
+    parts: dict[torch.Tensor, nn.Parameter] = {}
     if is_by_script := any(map(is_distributed, model.parameters())):
-        control.run(lambda: layers.take_over(model))
+        parts = control.run(lambda: layers.take_over(model))
     else:
         planned = control.run(lambda: plan_layers(model, group.size()))
         _end_earlier_engines(model)
@@ -82,6 +86,8 @@ def split_model(model: nn.Module, mesh: Mesh, mpu: Any, config: Config) -> None:
     for buffer in (each for each in model.buffers() if type(each) is torch.Tensor):
         buffer.copy_(_from_first(buffer, group))
     _share_generators(group)
+    if optimizer is not None:
+        _give_parts(optimizer, parts, splits)
 
 
 class InputCheck:
@@ -133,6 +139,19 @@ def _own_part(parameter: nn.Parameter, split: Split | None, group: Any) -> torch
     whole = value if is_sharded(parameter) else _from_first(value, group)
     part = whole if split is None else split.cut(whole)
     return part.to(value.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _give_parts(
+    optimizer: Optimizer, parts: dict[torch.Tensor, nn.Parameter], splits: dict[int, Split]
+) -> None:
+    """The optimizer was made for the whole parameters, and may have state for them."""
+    for group in optimizer.param_groups:
+        group["params"][:] = [parts.get(each, each) for each in group["params"]]
+    for old in list(optimizer.state):
+        new = parts.get(old, old)
+        if split := splits.get(id(new)):
+            state = optimizer.state.pop(old)
+            optimizer.state[new] = {key: split.own_part(value) for key, value in state.items()}
 
 
 def _from_first(tensor: torch.Tensor, group: Any) -> torch.Tensor:

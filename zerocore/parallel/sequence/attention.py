@@ -80,8 +80,8 @@ def _attach(settings: _Settings, model: nn.Module) -> None:
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     if heads % settings.tensor_size == 0:  # Or tensor parallelism will say so.
-        own = (max(1, each // settings.tensor_size) for each in (heads, key_heads))
-        check_heads(*own, settings.size)  # type: ignore[call-arg]
+        heads, key_heads = (max(1, each // settings.tensor_size) for each in (heads, key_heads))
+        check_heads(heads, key_heads, settings.size)
     if _SETTINGS not in vars(text_model):
         text_model.register_forward_pre_hook(_gather_positions, with_kwargs=True)
         text_model.register_forward_hook(_check_use, with_kwargs=True)
@@ -114,7 +114,7 @@ def _gather_positions(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> An
     if len(args) > 1 or positions.ndim != 2 or not is_plain_mask:
         raise UnsupportedError(
             "Under sequence parallelism, attention_mask and position_ids must be keywords, of the "
-            f"shape of this rank's tokens, {[batch, length]}. Mark packed documents by position_ids."
+            f"shape of this rank's tokens, {[batch, length]}. Pack documents by position_ids."
         )
     _wrap(model.config._attn_implementation)  # type: ignore[union-attr, arg-type]
     whole = WholeSequences(positions.long().expand(batch, -1), mask, group)
@@ -152,8 +152,9 @@ def _attend(
     if kwargs.get("position_bias") is not None:
         raise UnsupportedError("Sequence parallelism cannot split a position bias. Use size 1.")
     whole.uses += 1
-    group, own = whole.group, (each.transpose(1, 2) for each in (query, key, value))
-    query, key, value = (each.transpose(1, 2) for each in gather_sequence(*own, group))  # type: ignore[call-arg]
+    group = whole.group
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    query, key, value = (each.transpose(1, 2) for each in gather_sequence(query, key, value, group))
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", True)
     mask = whole.mask(kernel, is_causal, kwargs.get("sliding_window"))

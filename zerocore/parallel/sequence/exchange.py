@@ -37,7 +37,7 @@ def check_heads(heads: int, key_heads: int, size: int) -> None:
 def gather_sequence(
     query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup
 ) -> list[Tensor]:
-    """From [batch, own tokens, heads, size] to [batch, all tokens, own heads, size], in one call."""
+    """From [batch, own tokens, heads, size] to [batch, all tokens, own heads, size], at once."""
     size = group.size()
     check_heads(query.shape[2], key.shape[2], size)
     if key.shape[1] != query.shape[1]:

@@ -37,7 +37,7 @@ class WholeSequences:
 
     @cached_property
     def flash_positions(self) -> Tensor:
-        """Positions from 0 in each document and run of padding, for flash attention to find them."""
+        """Positions from 0 in each document and run of padding, as flash attention wants them."""
         runs = self._documents + pad(self._kept.diff().cumsum(-1), (1, 0))
         return torch.arange(runs.shape[1], device=runs.device) - torch.searchsorted(runs, runs)
 

@@ -48,19 +48,23 @@ def parallelize(layers: list[Layer], mesh: DeviceMesh) -> None:
             layer.fit_attention(mesh.size())
 
 
-def take_over(model: nn.Module) -> None:
-    """Turn each DTensor parameter into its local part, as the same object for the optimizer."""
-    found: list[tuple[nn.Module, dict[str, Split]]] = []
+def take_over(model: nn.Module) -> dict[Tensor, nn.Parameter]:
+    """Put a plain parameter in the place of each DTensor. Returns the new one for each old one."""
+    found: dict[nn.Module, dict[str, Split]] = {}
     for path, module in model.named_modules():
         own = module.named_parameters(recurse=False, remove_duplicate=False)
         if splits := {n: _split_of(f"{path}.{n}", p) for n, p in own if isinstance(p, DTensor)}:
-            found.append((module, splits))
-    for parameter in model.parameters():
-        if isinstance(parameter, DTensor):
-            part = parameter.detach().to_local().clone()
-            torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
-    for module, splits in found:
+            found[module] = splits
+    parts: dict[Tensor, nn.Parameter] = {
+        each: nn.Parameter(each.to_local().detach(), each.requires_grad)
+        for each in model.parameters()
+        if isinstance(each, DTensor)
+    }
+    for module, splits in found.items():
+        for name in splits:
+            setattr(module, name, parts[getattr(module, name)])
         show_as_distributed(module, splits)
+    return parts
 
 
 def _split_of(name: str, tensor: DTensor) -> Split:

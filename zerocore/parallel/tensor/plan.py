@@ -1,4 +1,4 @@
-"""Reading a Hugging Face model's own plan: which layers are split, and how. Nothing changes here."""
+"""Reading a Hugging Face model's own plan: which layers are split, and how."""
 
 import re
 from collections import defaultdict

@@ -48,6 +48,12 @@ class Split:
         """A view of this rank's part."""
         return whole if self.dim is None else whole.split(self.sizes, self.dim)[self.index]
 
+    def own_part(self, value: Any) -> Any:
+        """The same of a whole tensor or a DTensor. Anything else stays as it is."""
+        if is_distributed(value):
+            return value.to_local()
+        return self.cut(value) if isinstance(value, Tensor) and value.shape == self.shape else value
+
     def distribute(self, part: Tensor) -> Any:
         """The DTensor of which `part` is this rank's. Gradients pass through."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -143,8 +149,5 @@ def _distribute_values(module: nn.Module, state: dict[str, Any], prefix: str, _:
 
 def _cut_values(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, split in splits_of(module).items():
-        value: Any = state.get(prefix + name)
-        if is_distributed(value):
-            state[prefix + name] = value.to_local()
-        elif isinstance(value, Tensor) and value.shape == split.shape:
-            state[prefix + name] = split.cut(value)
+        if prefix + name in state:
+            state[prefix + name] = split.own_part(state[prefix + name])

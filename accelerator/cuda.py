@@ -54,6 +54,9 @@ class CudaAccelerator(Accelerator):
         options._timeout = timeout  # torch warns if this is not the group's.
         return options
 
+    def visible_devices_envs(self) -> list[str]:
+        return ["CUDA_VISIBLE_DEVICES"]
+
     def library_versions(self) -> dict[str, str]:
         versions = {"CUDA": str(torch.version.cuda)}
         if torch.distributed.is_nccl_available():
@@ -103,6 +106,9 @@ class CudaAccelerator(Accelerator):
         free, _ = torch.cuda.mem_get_info(device_index)
         return free + self.memory_reserved(device_index) - self.memory_allocated(device_index)
 
+    def memory_stats(self, device_index: int | None = None) -> dict[str, int]:
+        return torch.cuda.memory_stats(device_index)
+
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
@@ -133,6 +139,16 @@ class CudaAccelerator(Accelerator):
 
     def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
         torch.cuda.set_rng_state(new_state, self.device(device_index))
+
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[self.device(device_index).index]
+
+    def range_push(self, msg: str) -> None:
+        torch.cuda.nvtx.range_push(msg)
+
+    def range_pop(self) -> None:
+        torch.cuda.nvtx.range_pop()
 
     def is_bf16_supported(self) -> bool:
         return torch.cuda.is_bf16_supported()

@@ -1,6 +1,7 @@
 """What the rest of zerocore may ask of a device. Method names are DeepSpeed's where it has one."""
 
 import importlib
+import threading
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -35,6 +36,8 @@ class Stream(Protocol):
 # Inside the class these two names are methods.
 _Stream = Stream
 _Event = Event
+
+_thread = threading.local()
 
 
 class Accelerator(ABC):
@@ -79,6 +82,10 @@ class Accelerator(ABC):
     def process_group_options(self, backend: str, timeout: timedelta) -> Any:
         """`pg_options` for one of the engine's own process groups."""
         return None
+
+    def visible_devices_envs(self) -> list[str]:
+        """The variables that choose which devices a process sees."""
+        return []
 
     def library_versions(self) -> dict[str, str]:
         """The device's own libraries, by name."""
@@ -132,6 +139,15 @@ class Accelerator(ABC):
     @abstractmethod
     def available_memory(self, device_index: int | None = None) -> int: ...
 
+    def memory_stats(self, device_index: int | None = None) -> dict[str, int]:
+        """The allocator's figures, under torch's names."""
+        return {
+            "allocated_bytes.all.current": self.memory_allocated(device_index),
+            "allocated_bytes.all.peak": self.max_memory_allocated(device_index),
+            "reserved_bytes.all.current": self.memory_reserved(device_index),
+            "reserved_bytes.all.peak": self.max_memory_reserved(device_index),
+        }
+
     def cache_freed_memory(self) -> None:  # noqa: B027
         """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does."""
 
@@ -181,6 +197,19 @@ class Accelerator(ABC):
 
     @abstractmethod
     def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None: ...
+
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        return torch.default_generator
+
+    # Ranges for the device's profiler, or else for torch's
+
+    def range_push(self, msg: str) -> None:
+        ranges = vars(_thread).setdefault("ranges", [])
+        ranges.append(torch.profiler.record_function(msg).__enter__())
+
+    def range_pop(self) -> None:
+        if ranges := getattr(_thread, "ranges", None):
+            ranges.pop().__exit__(None, None, None)
 
     # Number formats
 

@@ -61,12 +61,12 @@ class TrainState:
             config.bf16.check_grad_overflow,
         )
 
-    def finish_step(self, verdict: Verdict) -> None:
+    def finish_step(self, verdict: Verdict, samples: int) -> None:
         """Count the step, update if the verdict says so, and drop the gradients. Collective."""
         assert self.optimizer is not None
         self.verdict = verdict
         self.global_steps += 1
-        self.global_samples += self.batch_sizes.total
+        self.global_samples += samples
         self.skipped_steps += not verdict.apply
         try:
             self.skip_watch.observe(verdict, self.model, self.global_steps)

@@ -200,7 +200,7 @@ def test_all_bad_values_are_reported_at_once():
         (adam(momentum=0.9), "This type takes lr, weight_decay"),
         ({"optimizer": {"type": "AdamW."}}, "No class has that name. Did you mean AdamW?"),
         ({"xyz": 1}, "xyz = 1: Unknown key."),
-        ({"flops_profiler": {"enabled": True}}, "No effect."),
+        ({"memory_breakdown": True}, "No effect."),
         (zero(stage=2, offload_param={"device": "cpu"}), "No effect at stage 2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

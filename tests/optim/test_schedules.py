@@ -121,7 +121,7 @@ def test_other_names_come_from_torch():
         ("WarmupDecay", {}, "Did you mean WarmupDecayLR"),
         ("WarmupDecayLR", {"total_num_steps": "auto"}, "total_num_steps: .* no default"),
         ("WarmupLR", {"warmup_steps": 3}, "Did you mean scheduler.params.warmup_num_steps"),
-        ("WarmupLR", {"warmup_type": "cosine"}, 'Use "log" or "linear"'),
+        ("WarmupLR", {"warmup_type": 1}, 'Use "log" or "linear"'),
         ("WarmupLR", {"warmup_max_lr": [1, 2]}, "2 values, but the optimizer has 1"),
         ("StepLR", {}, "step_size: .* no default"),
         ("StepLR", {"step_size": 1, "gama": 1}, "gama: StepLR has no such argument"),
@@ -131,6 +131,34 @@ def test_other_names_come_from_torch():
 def test_bad_names_and_arguments(name, params, message):
     with pytest.raises(ConfigError, match=message):
         build_scheduler(name, params, torch.optim.SGD([torch.zeros(1)], lr=1))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: schedules.WarmupLR(optimizer, warmup_num_steps=-1),
+        lambda optimizer: schedules.WarmupDecayLR(optimizer, 10, warmup_num_steps=None),
+        lambda optimizer: schedules.WarmupCosineLR(optimizer, 10, warmup_num_steps=-1),
+        lambda optimizer: schedules.OneCycle(optimizer, 0, 1, cycle_second_step_size=-1),
+    ],
+)
+def test_a_class_refuses_a_negative_or_missing_length(make):
+    with pytest.raises(ValueError, match="Use a number of steps"):
+        make(torch.optim.Adam([torch.zeros(1)]))
+
+
+def test_an_unknown_warmup_type_means_log_with_a_warning(capsys):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    params = {"warmup_max_lr": 1, "warmup_num_steps": 4, "warmup_type": "cosine"}
+    for make in (lambda o, **p: build_scheduler("WarmupLR", p, o), schedules.WarmupLR):
+        assert trace(make(optimizer, **params), 3) == [0, 0, 0.5]
+        assert capsys.readouterr().err.count('so "log" is used') == 1
+
+
+def test_one_cycle_reports_the_high_momentum_before_its_first_step():
+    optimizer = torch.optim.Adam([torch.zeros(1)])
+    assert schedules.OneCycle(optimizer, 0, 1).get_mom() == [(0.9, 0.99)]
+    assert optimizer.param_groups[0]["betas"] == (0.8, 0.99)
 
 
 @pytest.mark.parametrize("name", VALID_LR_SCHEDULES)

@@ -110,7 +110,7 @@ def test_only_a_step_that_reports_reads_the_loss_or_meets_the_ranks(ranks):
             with meet as meetings, torch.profiler.profile() as trace:
                 engine._reporter.note_loss(torch.ones(()))
                 engine.global_steps, engine.train_state.verdict = 1, mock.Mock(norm=1.0)
-                engine._reporter.after_update()
+                engine._reporter.after_update(8)
         return meetings.call_count, sum(event.name == "aten::item" for event in trace.events())
 
     def run():

@@ -28,9 +28,3 @@ def main(argv: list[str] | None = None) -> int:
     except ZerocoreError as error:
         logger.error("%s", error)
         return 2
-
-
-def run_or_exit(args: list[str] | None = None) -> None:
-    """DeepSpeed's `launcher.runner.main`, whose callers expect a failure to exit the process."""
-    if status := main(args):
-        sys.exit(status)

@@ -3,12 +3,16 @@
 import importlib
 from typing import Any
 
-_OWN_NAMES = {"init_distributed", "get_local_rank", "get_world_group"}
+_HOMES = {
+    **dict.fromkeys(
+        ["init_distributed", "get_local_rank", "get_world_group"], "zerocore.comm.world"
+    ),
+    "log_summary": "zerocore.comm.summary",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the launcher can read `comm.environment` without loading torch.
     if name.startswith("__"):
         raise AttributeError(name)
-    home = "zerocore.comm.world" if name in _OWN_NAMES else "torch.distributed"
-    return getattr(importlib.import_module(home), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "torch.distributed")), name)

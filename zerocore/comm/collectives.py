@@ -17,6 +17,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.comm.channel import Channel
 from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.comm.order import Order
+from zerocore.comm.traffic import counted
 from zerocore.comm.world import Ranks
 from zerocore.op_builder import Part
 from zerocore.torch_internals import all_gather_single, reduce_scatter_single
@@ -119,12 +120,14 @@ class Collectives:
         """A buffer on the device that these ranks can send from."""
         return torch.empty(numel, dtype=dtype, device=self.device)
 
+    @counted
     def all_gather(self, shard: torch.Tensor, reuse: bool = False) -> Handle[torch.Tensor]:
         """All ranks' shards, end to end. `reuse` says that the last output was only read."""
         if self.is_alone:
             return Handle(shard)
         return self.all_gather_into(self.empty(self.size * len(shard), shard.dtype), shard)
 
+    @counted
     def all_gather_into(self, output: torch.Tensor, shard: torch.Tensor) -> Handle[torch.Tensor]:
         """Fill `output` with all ranks' shards. `shard` may be this rank's part of it."""
         if self.is_alone:
@@ -143,6 +146,7 @@ class Collectives:
         """What the peers must be told of a packed buffer, for their `reduce_scatter`."""
         return None
 
+    @counted
     def reduce_scatter(
         self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:
@@ -160,12 +164,14 @@ class Collectives:
             packed = torch.cat([packed[shard.start : shard.stop] for shard in buffer.shards])
         return self._reduce_scatter_flat(packed)
 
+    @counted
     def all_reduce(self, buffer: torch.Tensor) -> Handle[torch.Tensor]:
         """Replace every rank's buffer with their sum."""
         if self.is_alone:
             return Handle(buffer)
         return Handle(buffer, dist.all_reduce(buffer, group=self._process_group, async_op=True))
 
+    @counted
     def all_to_all(
         self,
         output: torch.Tensor,
@@ -179,6 +185,7 @@ class Collectives:
         )
         return Handle(output, work, source, self.order.channel)
 
+    @counted
     def broadcast(self, buffer: torch.Tensor, source: int) -> None:
         """Overwrite a flat buffer with the one on global rank `source`."""
         if not self.is_alone and buffer.numel():

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from zerocore.comm.collectives import Collectives, Handle, Work, as_bytes
 from zerocore.comm.gradient_buffer import GradientBuffer, are_replicas
+from zerocore.comm.traffic import counted
 from zerocore.op_builder import Part
 
 _LONG_BYTES = 2**16
@@ -63,6 +64,7 @@ def _messages(buffer: torch.Tensor) -> list[torch.Tensor]:
 class GlooCollectives(Collectives):
     """A reduce-scatter gives each rank every sender's part of its shard, in the order of ranks."""
 
+    @counted
     def all_gather_into(self, output: torch.Tensor, shard: torch.Tensor) -> Handle[torch.Tensor]:
         if self._process_group is None:
             return Handle(output)
@@ -78,6 +80,7 @@ class GlooCollectives(Collectives):
         unsent = unsent_range(shards, self.index)
         return GradientBuffer(spans, shards, dtype, self.empty, unsent, on_host=True)
 
+    @counted
     def reduce_scatter(
         self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:
@@ -100,6 +103,7 @@ class GlooCollectives(Collectives):
         parts = self._with_own_part([*receives.values()], own, senders)
         return Handle(parts, work, packed, self.order.channel)
 
+    @counted
     def all_to_all(
         self,
         output: torch.Tensor,

@@ -42,10 +42,13 @@ def init_distributed(
 
     An existing torch.distributed group is kept. `timeout`, in seconds or as a timedelta, bounds
     every wait on the groups that zerocore makes afterwards, and every wait for another rank's
-    next call. Without it, one that was given to `init_process_group` holds. `verbose` and
-    `config` are accepted for DeepSpeed's callers and have no effect.
+    next call. Without it, one that was given to `init_process_group` holds, or else the minutes
+    in DEEPSPEED_TIMEOUT. `verbose` and `config` are accepted for DeepSpeed's callers and have no
+    effect.
     """
     global _timeout, _is_timeout_given
+    if timeout is None and not dist.is_initialized():
+        timeout = _timeout_from_environment()
     if timeout is not None:
         timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         if timeout <= timedelta(0):
@@ -73,6 +76,14 @@ def init_distributed(
         dist.init_process_group(
             backend, timeout=_timeout, store=dist.HashStore(), rank=0, world_size=1
         )
+
+
+def _timeout_from_environment() -> timedelta | None:
+    if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
+        return None
+    if not minutes.isdecimal() or not int(minutes):
+        raise ConfigError(f"DEEPSPEED_TIMEOUT is {minutes!r}. Set it to a whole number of minutes.")
+    return timedelta(minutes=int(minutes))
 
 
 def _join(backend: str, init_method: str | None, rank: int, size: int) -> None:

@@ -1,6 +1,7 @@
-"""`deepspeed.initialize`: zerocore's, plus the private names that TRL reaches for at stage 3."""
+"""`deepspeed.initialize`: zerocore's, plus what scripts and TRL then look for on its results."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 import zerocore
 from zerocore.compat import groups
+from zerocore.compat.logs import summary_shown_under_trainer
+from zerocore.compat.timers import SynchronizedWallClockTimer
 from zerocore.compat.trainer import survive_trainer
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
@@ -55,7 +58,16 @@ class _StatusOfSavedWeight:
 
 @functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
+    with summary_shown_under_trainer():
+        engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
+    given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+    vars(engine).update(
+        client_optimizer=given.get("optimizer"),
+        client_lr_scheduler=given.get("lr_scheduler"),
+        training_data=given.get("training_data"),
+        collate_fn=given.get("collate_fn"),
+        timers=SynchronizedWallClockTimer(),
+    )
     survive_trainer(engine)
     groups.note_mesh(engine.train_state.mesh, engine.mpu)
     if optimizer is None and engine.zero_optimization_partition_weights():

@@ -8,11 +8,11 @@ import pkgutil
 import sys
 from functools import partial
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from zerocore import __version__
-from zerocore.compat.paths import MIRRORS, MODULES, NAMES, WITHOUT_TORCH
+from zerocore.compat.paths import COMMANDS, MIRRORS, MODULES, NAMES, WITHOUT_TORCH
 from zerocore.log import is_first_rank, logger
 
 _SAID_VARIABLE = "ZEROCORE_ALIAS_ANNOUNCED"
@@ -24,6 +24,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if not fullname.startswith("deepspeed."):
             return None
+        if fullname.endswith(".__main__") and fullname.rpartition(".")[0] in COMMANDS:
+            return ModuleSpec(fullname, self, origin=fullname)
         if fullname not in MODULES:
             # Without `name=`, or `from deepspeed import x` would swap this message for its own.
             raise ModuleNotFoundError(_not_served(fullname))
@@ -34,6 +36,12 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             __getattr__=partial(_look_up, module.__name__),
             __all__=list(NAMES.get(module.__name__, ())),
         )
+
+    def get_code(self, fullname: str) -> CodeType:
+        """What `python -m` runs."""
+        command = COMMANDS[fullname.rpartition(".")[0]]
+        source = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name({command!r})())"
+        return compile(source, fullname, "exec")
 
 
 def serve() -> None:

@@ -3,7 +3,9 @@
 import functools
 import logging
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -53,3 +55,19 @@ class LoggerFactory:
             handler.setFormatter(logging.Formatter("[%(asctime)s] [%(levelname)s] %(message)s"))
             created.addHandler(handler)
         return created
+
+
+@contextmanager
+def summary_shown_under_trainer() -> Iterator[None]:
+    """A block for `initialize`. Trainer has set this logger to its own default, WARNING."""
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    is_hidden = logger.level == logging.WARNING and "transformers.trainer" in modules
+    if is_hidden:
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        if is_hidden:
+            logger.setLevel(logging.WARNING)

@@ -30,6 +30,7 @@ PipelineModule = _refused("PipelineModule", "pipeline modules")
 TensorParallel = _refused("TensorParallel", "automatic tensor parallelism")
 TiedLayerSpec = _refused("TiedLayerSpec", "pipeline modules")
 
+DataEfficiency = _refused("DataEfficiency", "curriculum learning", "a collate_fn")
 Elasticity = _refused("Elasticity", "elastic batch sizing", "a fixed train_batch_size")
 MiCS_Init = _refused("MiCS_Init", "MiCS", "zero_hpz_partition_size")
 OnebitAdam = _refused("OnebitAdam", "1-bit Adam", "FusedAdam")

@@ -28,7 +28,7 @@ from zerocore.config.values import (
 _KERNEL_CHOICE = "zerocore chooses the kernel."
 _ParamsByType = dict[str, type[Section]]
 _NewtonSchulz = Annotated[Literal["gram", "standard"], AnyCase, Expects('"gram" or "standard"')]
-_WarmupType = Annotated[Literal["log", "linear"], AnyCase, Expects('"log" or "linear"')]
+_WarmupType = Annotated[str, AnyCase, Expects('"log" or "linear"')]
 
 
 class _OptimizerParams(Section):
@@ -98,7 +98,7 @@ class _ScheduleParams(Section):
 
 class _WarmupParams(_ScheduleParams):
     warmup_num_steps: Count = works(1000, "Length of the warm-up; at least 2 is used.")
-    warmup_type: _WarmupType = works("log", "Shape of the warm-up.")
+    warmup_type: _WarmupType = works("log", 'Shape of the warm-up. Any other word means "log".')
 
 
 class WarmupLRParams(_WarmupParams):

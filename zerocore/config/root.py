@@ -9,9 +9,11 @@ from zerocore.config.sections import (
     AutocastConfig,
     Bf16Config,
     CheckpointConfig,
+    CommsLoggerConfig,
     CompileConfig,
     DataTypesConfig,
     FileMonitorConfig,
+    FlopsProfilerConfig,
     Fp16Config,
     WandbConfig,
 )
@@ -33,7 +35,6 @@ from zerocore.config.values import (
 from zerocore.config.zero import ZeroConfig
 
 _ONE_DIVISOR = "Gradients are divided by the number of ranks in one fixed place."
-_USE_PROFILER = "This report is not produced. Use `torch.profiler`."
 
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase, Expects('"mean"')]
 
@@ -92,6 +93,8 @@ class Config(Section):
     tensorboard: FileMonitorConfig = works(FileMonitorConfig(), "Metrics for TensorBoard.")
     csv_monitor: FileMonitorConfig = works(FileMonitorConfig(), "Metrics as CSV files.")
     wandb: WandbConfig = works(WandbConfig(), "Metrics for Weights & Biases.")
+    flops_profiler: FlopsProfilerConfig = works(FlopsProfilerConfig(), "Operations by module.")
+    comms_logger: CommsLoggerConfig = works(CommsLoggerConfig(), "Collectives by kind and size.")
 
     zero_allow_untested_optimizer: Flag | None = hint("No optimizer needs permission.")
     zero_force_ds_cpu_optimizer: Flag | None = hint("Offload needs no particular optimizer class.")
@@ -112,9 +115,7 @@ class Config(Section):
     log_level: Text | None = hint("Set the level of Python's `zerocore` logger.", warns=True)
     disable_python_gc: Flag | None = hint("Call `gc.disable()` in the script.", warns=True)
     dump_state: Flag | None = hint("`zerocore check` lists what is in effect.", warns=True)
-    memory_breakdown: Flag | None = hint(_USE_PROFILER, warns=True)
-    flops_profiler: Switch | None = hint(_USE_PROFILER, warns=True)
-    comms_logger: Switch | None = hint(_USE_PROFILER, warns=True)
+    memory_breakdown: Flag | None = hint("Call `engine.memory_report()`.", warns=True)
 
     gradient_allreduce_op: _ReduceOp = refused(
         "Gradients are always averaged. For a sum, multiply the loss by the world size.", "mean"

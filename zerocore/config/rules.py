@@ -8,6 +8,7 @@ from zerocore.config.survey import Outcome, Survey
 
 # Each offload section, with its older switch and the first stage that has such state to move.
 _OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
+_WARMUP_TYPES = (None, "log", "linear")
 BF16_STATE_KEYS = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
 
 
@@ -18,6 +19,10 @@ def apply_rules(config: Config, survey: Survey) -> Config:
     for name, section in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
         if section is not None and section.canonical_type(section.type) is None:
             survey.judge((name, "type"), Outcome.UNKNOWN, section.obstacles()["type"])
+    if config.scheduler and config.scheduler.params.get("warmup_type") not in _WARMUP_TYPES:
+        text = 'It is neither "log" nor "linear", so "log" is used.'
+        survey.judge(("scheduler", "params", "warmup_type"), Outcome.NO_EFFECT, text)
+        del config.scheduler.params["warmup_type"]
     for path, text in _conflicts(config):
         survey.judge(tuple(path.split(".")), Outcome.INVALID, text)
     return config
@@ -71,6 +76,9 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
     zero = config.zero_optimization
     if config.fp16.enabled and config.bf16.enabled:
         yield "bf16.enabled", "fp16.enabled is true as well. Enable only one."
+    for name in ("loss_scale_window", "min_loss_scale"):
+        if config.fp16.enabled and not config.fp16.loss_scale and not getattr(config.fp16, name):
+            yield f"fp16.{name}", "A dynamic loss scale needs a number above 0."
     weights = "float16" if config.fp16.enabled else "bfloat16" if config.bf16.enabled else "float32"
     if config.data_types.param_dtype not in (None, weights):
         yield "data_types.param_dtype", f"The fp16 and bf16 sections select {weights}. Remove it."

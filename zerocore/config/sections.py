@@ -12,11 +12,11 @@ from zerocore.config.values import (
     Expects,
     Flag,
     HalfDtype,
+    Integer,
     Names,
     Number,
     Numeric,
     PositiveCount,
-    PositiveNumber,
     StateDtype,
     Switch,
     Text,
@@ -35,10 +35,10 @@ class Fp16Config(Section):
     auto_cast: Flag = works(False, "Cast the floating positional inputs of forward to fp16.")
     loss_scale: Number = works(0.0, "A static loss scale; 0 selects a dynamic one.")
     initial_scale_power: _ScalePower = works(16, "A dynamic scale starts at 2 to this power.")
-    loss_scale_window: PositiveCount = works(1000, "Clean steps before the scale doubles.")
+    loss_scale_window: Count = works(1000, "Clean steps before the scale doubles.")
     hysteresis: Count = works(2, "Overflows that it takes to halve the scale.")
     consecutive_hysteresis: Flag = works(False, "Count only overflows in a row.")
-    min_loss_scale: PositiveNumber = works(1.0, "The floor of a dynamic scale.")
+    min_loss_scale: Number = works(1.0, "The floor of a dynamic scale.")
     fp16_master_weights_and_grads: Flag | None = hint("Master weights stay in fp32.", warns=True)
 
 
@@ -144,3 +144,23 @@ class WandbConfig(Section):
     project: Text = works("deepspeed", "The project of the run.")
     team: Text | None = works(None, "The entity that owns the run.")
     group: Text | None = works(None, "The group of the run.")
+
+
+class FlopsProfilerConfig(Section):
+    enabled: Flag = works(False, "Count one update's FLOPs, and report FLOP/s from then on.")
+    profile_step: Integer = works(1, "The updates that come before the counted one.")
+    module_depth: Integer = works(-1, "How deep the costliest classes are listed; -1 is all.")
+    top_modules: Integer = works(1, "How many classes are listed at each depth.")
+    detailed: Flag = works(True, "Add a table with every module.")
+    output_file: Text | None = works(None, "Where the report goes; by default standard output.")
+    recompute_fwd_factor: Number = works(
+        0.0, "Where backward cannot be counted, it is taken as 2 plus this many forwards."
+    )
+
+
+class CommsLoggerConfig(Section):
+    enabled: Flag = works(False, "Count collectives, for `comm.log_summary()`.")
+    verbose: Flag = works(False, "Log each one.")
+    prof_all: Flag = works(True, "Count all kinds.")
+    prof_ops: Names = works((), "Otherwise these, such as `all_reduce`.")
+    debug: Flag | None = hint("Collectives are listed by kind and size, not by caller.")

@@ -19,6 +19,7 @@ MAX_KEYS = 1000  # Each unknown one costs a search for the key that was meant.
 
 # JSON has no comments, so people write them as keys.
 _COMMENT_PREFIXES = ("_", "#", "//", "$", "comment")
+_SECTIONS_OR_FLAGS = {("compile",), ("comms_logger",), ("flops_profiler",)}
 
 
 class Outcome(enum.Enum):
@@ -99,7 +100,7 @@ class Survey:
             return None
         if path == ("zero_optimization",) and isinstance(unquote(value), bool):
             value = {"stage": int(unquote(value))}  # From before there were stages.
-        if path == ("compile",) and isinstance(unquote(value), bool):
+        if path in _SECTIONS_OR_FLAGS and isinstance(unquote(value), bool):
             value = {"enabled": value}
         if path in (("optimizer",), ("scheduler",)) and value == {}:
             return None

@@ -153,6 +153,7 @@ class ZeroConfig(Section):
         _BY_BLOCK, "use_all_reduce_for_fetch_params"
     )
     stage3_allgather_sequential: Flag | None = hint(_BY_BLOCK, "allgather_sequential")
+    grad_hooks: Flag | None = hint("Gradients are always taken as they arrive.")
     parameter_alignment: Flag | None = hint("zerocore chooses the layout of its buckets.")
     retain_gpu_grad_partition_until_step: Flag | None = hint("Each gradient shard has one home.")
     reflow: SwitchedByPresence | None = hint("Offload runs its ordinary update.", warns=True)

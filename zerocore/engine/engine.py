@@ -60,6 +60,7 @@ class Engine(DeepSpeedApi):
         self._checkpointer = Checkpointer(run)
         self._step_calls = StepCalls(run.model.reducer)
         self._step_applied = self._has_followed = False
+        self._passes_at_update = 0
         run.model.on_rebuild.append(self.recomputation.apply)
         run.model.on_close.callback(self.recomputation.remove)
         self._compilation = Compilation(run.model)
@@ -86,7 +87,7 @@ class Engine(DeepSpeedApi):
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
         casting = torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-        with self._phase("forward"), casting:
+        with self._phase("forward"), casting, self._reporter.profiler.counting(is_backward=False):
             return self.module(*args, **kwargs)
 
     def _begin_forward(self) -> None:
@@ -131,7 +132,8 @@ class Engine(DeepSpeedApi):
         run = self.train_state
         steps = run.accumulation.steps if scale_wrt_gas else 1
         scheduler.policy.update_follows = run.accumulation.managed and run.accumulation.is_boundary
-        with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
+        counting = self._reporter.profiler.counting(is_backward=True)
+        with self._phase("backward"), backward_pass.managed(scale_wrt_gas), counting:
             # Tensors outside any engine get the window's share too, as under DeepSpeed.
             self._scaled(loss, run.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
         share = loss / steps
@@ -160,19 +162,22 @@ class Engine(DeepSpeedApi):
     def _check_can_step(self) -> None:
         self._check_trains("step")
         if not self.train_state.accumulation.syncing:
-            raise UsageError("step() cannot be called inside no_sync(). Call it after the block.")
+            raise UsageError(
+                "step() cannot be called inside no_sync() or coalesce_grad_reduction(). Call it "
+                "after the block."
+            )
 
     def _end_micro_batch(self, updates: bool, lr_kwargs: dict[str, Any] | None) -> None:
         """Without `lr_kwargs` the scheduler stays where it is."""
-        self._step_applied, samples = False, self.global_samples
+        self._step_applied, samples = False, self._count_samples() if updates else 0
         interrupts.note_training()
         if updates:
             self._sharded.follow_changes(in_step=True)
             self._checkpointer.raise_save_errors()
             with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
-                self._update(lr_kwargs)
-            self._reporter.after_update()
-        self._reporter.throughput.note_step(self.global_samples - samples)
+                self._update(samples, lr_kwargs)
+            self._reporter.after_update(samples)
+        self._reporter.throughput.note_step(samples)
         self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
         if updates:
@@ -180,11 +185,22 @@ class Engine(DeepSpeedApi):
             if interrupts.is_on_all_ranks:
                 interrupts.deliver()
 
-    def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
+    def _count_samples(self) -> int:
+        """Of the window that ends. Unless the script counts its micro-batches, the config says."""
+        run, passes = self.train_state, self._sharded.reducer.passes
+        backwards, self._passes_at_update = passes - self._passes_at_update, passes
+        sizes = run.batch_sizes
+        return (
+            sizes.total
+            if run.accumulation.managed
+            else backwards * sizes.micro * self.dp_world_size
+        )
+
+    def _update(self, samples: int, lr_kwargs: dict[str, Any] | None) -> None:
         assert self.optimizer is not None
         verdict = self.train_state.judge_step()
         self._step_applied, self.optimizer.overflow = verdict.apply, not verdict.apply
-        self.train_state.finish_step(verdict)
+        self.train_state.finish_step(verdict, samples)
         if verdict.apply and self.lr_scheduler is not None and lr_kwargs is not None:
             self.lr_scheduler.step(**lr_kwargs)
 
@@ -203,8 +219,24 @@ class Engine(DeepSpeedApi):
                 f"no_sync() needs whole gradients, which stage {self._sharded.stage} does not "
                 "keep. Remove it, or use stage 0 or 1."
             )
+        with self._summing_locally("no_sync"):
+            yield
+
+    @contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """A block whose backward calls share one reduction, at its end. All ranks enter it.
+
+        Meanwhile each rank holds whole gradients, at any stage.
+        """
+        self._check_trains(call := "coalesce_grad_reduction")
+        with self._summing_locally(call):
+            yield
+        self._sharded.reduce_gradients(call)
+
+    @contextmanager
+    def _summing_locally(self, call: str) -> Iterator[None]:
         if not self.train_state.accumulation.syncing:
-            raise UsageError("no_sync() cannot be nested. Remove the inner one.")
+            raise UsageError(f"{call}() cannot be nested. Remove the inner block.")
         self.train_state.accumulation.syncing = False
         try:
             yield

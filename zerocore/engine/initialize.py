@@ -102,11 +102,13 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group = parser.add_argument_group("zerocore")
     group.add_argument("--deepspeed", action="store_true", help="a switch for the script to read")
     group.add_argument("--deepspeed_config", "--zerocore_config", help="the JSON config file")
+    group.add_argument("--deepscale", action="store_true", help=argparse.SUPPRESS)  # Old spellings.
+    group.add_argument("--deepscale_config", help=argparse.SUPPRESS)
     return parser
 
 
 def _config_source(args: Any, config: Any) -> Any:
-    from_args = getattr(args, "deepspeed_config", None)
+    from_args = getattr(args, "deepspeed_config", None) or getattr(args, "deepscale_config", None)
     if config is not None and from_args is not None:
         raise ConfigError("Both `config` and `args.deepspeed_config` are given. Pass only one.")
     if config is None and from_args is None:

@@ -12,7 +12,7 @@ ENVIRONMENT_FILE = ".deepspeed_env"
 _MAX_LINE_BYTES = 131_071  # Linux starts no program with a longer variable.
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
-_FORWARDED_PREFIXES = (
+FORWARDED_PREFIXES = [
     "NCCL",
     "GLOO_",
     "TORCH_GLOO_",
@@ -22,7 +22,7 @@ _FORWARDED_PREFIXES = (
     "MLFLOW",
     "ZEROCORE_",
     "DS_ACCELERATOR",
-)
+]
 
 
 def startup_variables(exports: dict[str, str]) -> dict[str, str]:
@@ -32,7 +32,7 @@ def startup_variables(exports: dict[str, str]) -> dict[str, str]:
 
 def collect_exports() -> dict[str, str]:
     """The forwarded variables, overridden by `.deepspeed_env` at home and then in this folder."""
-    exports = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED_PREFIXES)}
+    exports = {k: v for k, v in os.environ.items() if k.startswith(tuple(FORWARDED_PREFIXES))}
     name = os.environ.get("DS_ENV_FILE")
     places = dict.fromkeys(
         folder / (name or ENVIRONMENT_FILE) for folder in (Path.home(), Path.cwd())

@@ -86,12 +86,19 @@ def _require_positive(name: str, value: float) -> None:
         raise ConfigError(f"{name} is {value}. Use a number above 0.")
 
 
+def _require_count(name: str, value: Any) -> None:
+    if value is None or value < 0:
+        raise ConfigError(f"{name} is {value}. Use a number of steps, 0 or more.")
+
+
 class _Warmup(_Schedule):
     def __init__(
         self, optimizer: Any, warmup_num_steps: int, warmup_type: str, last_batch_iteration: int
     ) -> None:
         if warmup_type not in ("log", "linear"):
-            raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
+            warn_once(f'warmup_type is {warmup_type!r}, not "log" or "linear", so "log" is used.')
+            warmup_type = "log"
+        _require_count("warmup_num_steps", warmup_num_steps)
         self.warmup_num_steps = max(2, warmup_num_steps)
         self.warmup_type = warmup_type
         super().__init__(optimizer, last_batch_iteration)
@@ -236,6 +243,7 @@ class OneCycle(_Schedule):
             cycle_momentum = False
         if cycle_second_step_size is None:
             cycle_second_step_size = cycle_first_step_size
+        _require_count("cycle_second_step_size", cycle_second_step_size)
         if cycle_second_stair_count is None:
             cycle_second_stair_count = cycle_first_stair_count
         self.cycle_min_lr, self.cycle_max_lr = cycle_min_lr, cycle_max_lr
@@ -253,17 +261,20 @@ class OneCycle(_Schedule):
         return [lr / divisor for lr in _between(lows, highs, self._height())]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
-        """Each group's betas. As in DeepSpeed, they start low for one update and end in 0.99."""
+        """Each group's betas. As in DeepSpeed, they end in 0.99."""
         if not self.cycle_momentum:
             return None
         lows, highs = self._per_group("cycle_min_mom"), self._per_group("cycle_max_mom")
-        betas = lows if self.last_batch_iteration < 0 else _between(highs, lows, self._height())
+        betas = _between(highs, lows, self._height())
         growth = 1 + self.decay_mom_rate * self._decay_intervals()
         return [(beta * growth, 0.99) for beta in betas]
 
     def step(self, batch_iteration: int | None = None) -> None:
         super().step(batch_iteration)
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
+        pairs = self.get_mom() or []
+        if pairs and self.last_batch_iteration < 0:  # As in DeepSpeed, the first update's are low.
+            pairs = [(beta, 0.99) for beta in self._per_group("cycle_min_mom")]
+        for group, betas in zip(self.optimizer.param_groups, pairs, strict=False):
             group["betas"] = betas
 
     def _height(self) -> float:

@@ -104,6 +104,12 @@ def shard_ranks(mpu: Any) -> Ranks:
     return ranks
 
 
+def count_batch_ranks(mpu: Any) -> int:
+    """The length of `Mesh.batch`, where sequence groups are even. It sends no message."""
+    shard, sequence, *_ = _read_groups(mpu, dist.get_rank())
+    return len(shard) // len(sequence)
+
+
 def script_group(mpu: Any, dimension: Dimension) -> Any:
     """The script's process group along a dimension, or None if it has none."""
     if mpu is None and dimension in ("batch", "shard"):

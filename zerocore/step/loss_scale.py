@@ -31,6 +31,7 @@ class LossScaler:
     consecutive_hysteresis: bool = False  # Whether a clean step forgives earlier overflows.
     overflows_left: int = field(init=False)
     clean_steps: int = field(init=False, default=0)
+    steps: int = field(init=False, default=0)  # In this process; checkpoints do not keep it.
 
     def __post_init__(self) -> None:
         self.overflows_left = self.hysteresis
@@ -66,6 +67,7 @@ class LossScaler:
 
     def update(self, overflow: bool) -> None:
         """Move on by one optimizer step."""
+        self.steps += 1
         if not self.dynamic:
             return
         if overflow:

@@ -15,7 +15,7 @@ from zerocore.zero.params import ParamInfo
 Claims = Mapping[Ranks, Sequence[str]]
 
 # Where a run is logged often has the rank or the time in it.
-_FREE_SECTIONS = {"tensorboard", "csv_monitor", "wandb"}
+_FREE_SECTIONS = {"tensorboard", "csv_monitor", "wandb", "flops_profiler", "comms_logger"}
 
 
 def check_same_config(control: Control, config: Config) -> None:

@@ -18,7 +18,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     blocks: dict[str, nn.Module] = {}
 
     def is_block(parent: nn.Module, child: nn.Module) -> bool:
-        if vars(child).get(_LEAF_MARK):
+        if is_marked_as_block(child):
             return True
         never_called = isinstance(child, nn.ModuleList | nn.ModuleDict)
         if not isinstance(parent, _LISTS) or never_called:
@@ -42,9 +42,14 @@ def composite_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return {n: each for n, each in model.named_modules() if each in found and not _is_plain(each)}
 
 
-def mark_as_block(module: nn.Module) -> None:
+def mark_as_block(module: nn.Module, flag: bool = True) -> None:
     """Have `find_blocks` take `module` as one block, wherever it stands."""
-    setattr(module, _LEAF_MARK, True)
+    setattr(module, _LEAF_MARK, flag)
+
+
+def is_marked_as_block(module: nn.Module) -> bool:
+    """Whether `mark_as_block` has."""
+    return bool(vars(module).get(_LEAF_MARK))
 
 
 def _is_plain(module: nn.Module) -> bool:

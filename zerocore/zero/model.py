@@ -133,6 +133,11 @@ class ShardedModel:
         if not self.config.zero_optimization.ignore_unused_parameters:
             self._check_all_used()
 
+    def reduce_gradients(self, call: str) -> None:
+        """Bring all gradients so far into their shards, ahead of `step`. Collective."""
+        self._reduce_everything(Control(call, [self.order]))
+        self.reducer.note_boundary()
+
     def adopt_edits(self) -> None:
         """Reshard all buckets, keeping the script's edits. No peer may be reading meanwhile."""
         self.param_all_gather.wait()

@@ -22,6 +22,7 @@ from zerocore.comm.gradient_buffer import GradientBuffer
 from zerocore.comm.order import Order
 from zerocore.comm.shared_memory.arena import map_end_to_end, own_arena, view
 from zerocore.comm.shared_memory.link import HostLink
+from zerocore.comm.traffic import counted
 from zerocore.comm.world import Ranks
 from zerocore.op_builder import Part, ops_for
 from zerocore.torch_internals import has_views
@@ -74,6 +75,7 @@ class SharedMemoryCollectives(GlooCollectives):
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         return own_arena().empty(numel, dtype)
 
+    @counted
     def all_gather(self, shard: torch.Tensor, reuse: bool = False) -> Handle[torch.Tensor]:
         if self.is_alone:
             return Handle(shard)
@@ -86,6 +88,7 @@ class SharedMemoryCollectives(GlooCollectives):
             return Handle(registered.mapped)
         return self._read(self.empty(self.size * len(shard), shard.dtype), shard, offsets)
 
+    @counted
     def all_gather_into(self, output: torch.Tensor, shard: torch.Tensor) -> Handle[torch.Tensor]:
         """`output` is registered, and `shard` is this rank's part of it."""
         if self.is_alone:
@@ -97,6 +100,7 @@ class SharedMemoryCollectives(GlooCollectives):
     def describe(self, buffer: GradientBuffer) -> Any:
         return own_arena().offset_of(buffer.flat)
 
+    @counted
     def reduce_scatter(
         self, buffer: GradientBuffer, is_packed: bool, senders: Mapping[int, Any]
     ) -> Handle[list[Part]]:

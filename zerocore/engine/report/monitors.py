@@ -7,6 +7,7 @@ from typing import Protocol
 from zerocore.config import Config
 from zerocore.config.sections import FileMonitorConfig, WandbConfig
 from zerocore.errors import ConfigError
+from zerocore.log import logger
 
 
 class Monitor(Protocol):
@@ -61,8 +62,13 @@ class WandbMonitor:
         )
         # An axis of their own, since wandb drops what the script logs at a lower `step`.
         self._run.define_metric("Train/Samples/*", step_metric="Train/samples")
+        self._own_names: set[str] = set()  # The script's, which get that axis too.
 
     def write(self, metrics: dict[str, float], samples: int) -> None:
+        for name in metrics.keys() - self._own_names:
+            if not name.startswith("Train/Samples/"):
+                self._run.define_metric(name, step_metric="Train/samples")
+                self._own_names.add(name)
         self._run.log({**metrics, "Train/samples": samples})
 
     def close(self) -> None:
@@ -91,6 +97,16 @@ def open_monitors(config: Config) -> dict[str, Monitor]:
                 "false."
             ) from error
     return monitors
+
+
+def write_to(monitors: dict[str, Monitor], metrics: dict[str, float], samples: int) -> None:
+    """One that fails is taken out, since a lost chart is not worth a lost run."""
+    for name, monitor in list(monitors.items()):
+        try:
+            monitor.write(metrics, samples)
+        except Exception as error:
+            logger.warning("The %s monitor failed, and records no more: %s", name, error)
+            del monitors[name]
 
 
 def _make_folder(section: FileMonitorConfig) -> Path:

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from zerocore.engine.report.flops import show_number
 from zerocore.phases import Phase
 
 # A rank is named once it has been this much slower than the median in so many reports in a row.
@@ -17,6 +18,7 @@ class Pace:
     samples_per_second: float
     step_milliseconds: float
     phase_milliseconds: dict[Phase, float]  # Per step. Empty without `wall_clock_breakdown`.
+    flops_per_second: float | None = None  # Once `flops_profiler` has counted a step.
 
     def breakdown(self) -> str:
         """Where a step's time went. "other" is the script's own, such as loading data."""
@@ -41,10 +43,12 @@ class Report:
         """The line of `steps_per_print`."""
         rates = dict.fromkeys(f"{rate:.3g}" for rate in self.learning_rates)
         rate = f"lr {', '.join(rates)} | " if rates else ""
+        flops = pace.flops_per_second
+        achieved = "" if flops is None else f"{show_number(flops)}FLOP/s per rank | "
         return (
             f"step {self.step} | loss {_number(self.loss)} | {rate}"
             f"norm {_number(self.norm)} | loss scale {self.loss_scale:.10g} | "
-            f"skipped {self.skipped_steps} | {pace.samples_per_second:.1f} samples/s | "
+            f"skipped {self.skipped_steps} | {pace.samples_per_second:.1f} samples/s | {achieved}"
             f"peak memory {self.peak_memory / 2**30:.2f} GiB"
         )
 
@@ -57,6 +61,7 @@ class Report:
             "grad_norm": self.norm,
             "skipped_steps": self.skipped_steps,
             "samples_per_second": pace.samples_per_second,
+            "flops_per_second": pace.flops_per_second,
             "peak_memory_gib": self.peak_memory / 2**30,
         }
         for name, milliseconds in pace.phase_milliseconds.items():

@@ -6,12 +6,14 @@ import weakref
 import torch
 
 from zerocore.accelerator import get_accelerator
-from zerocore.engine.report.monitors import Monitor, open_monitors
+from zerocore.comm.traffic import traffic
+from zerocore.engine.report.monitors import Monitor, open_monitors, write_to
+from zerocore.engine.report.profiler import StepProfiler
 from zerocore.engine.report.progress import Pace, Report, SlowestRank
 from zerocore.engine.report.throughput import ThroughputTimer
 from zerocore.log import logger
 from zerocore.parallel.mesh import world_control
-from zerocore.phases import clock
+from zerocore.phases import Phase, clock
 from zerocore.train_state import TrainState
 
 
@@ -26,12 +28,16 @@ class Reporter:
         trains = run.optimizer is not None
         self._is_timed = trains and run.config.wall_clock_breakdown
         self._steps_per_print = run.config.steps_per_print
-        self._monitors: dict[str, Monitor] = {}
+        self.monitors: dict[str, Monitor] = {}
         self._is_monitored = self._start_monitors()
         self._losses: list[torch.Tensor] = []
         self._since_print = _Stopwatch(self._is_timed)
         self._slowest = SlowestRank()
-        self.throughput = ThroughputTimer()
+        self.throughput, self.profiler = ThroughputTimer(), StepProfiler(run)
+        self._since_asked = _Stopwatch(self._is_timed)
+        self._recent_phases: dict[Phase, float] = {}
+        if run.config.comms_logger.enabled:
+            traffic.settings = run.config.comms_logger
         self._since_write = _Stopwatch(self._is_timed)
         clock.users += self._is_timed
         self._leave_clock = weakref.finalize(self, _leave_clock, self._is_timed)
@@ -41,22 +47,32 @@ class Reporter:
         if self._is_reported(self._run.global_steps + 1):
             self._losses.append(loss.reshape(()))
 
-    def after_update(self) -> None:
+    def after_update(self, samples: int) -> None:
         """Called by all ranks after each applied or skipped update."""
         run = self._run
-        for stopwatch in (self._since_print, self._since_write):
-            stopwatch.count(run.batch_sizes.total)
+        self.profiler.after_update(samples)
+        for stopwatch in (self._since_print, self._since_write, self._since_asked):
+            stopwatch.count(samples)
         report = self._gather_report() if self._is_reported(run.global_steps) else None
         if run.global_steps % (self._steps_per_print or 1) == 0:
             self._print(report)
-        if report and self._monitors:
-            self._write(report.metrics(self._since_write.lap()))
+        if report and self.monitors:
+            pace = self._since_write.lap(self.profiler.flops_per_sample)
+            write_to(self.monitors, report.metrics(pace), run.global_samples)
+
+    def recent_phases(self) -> dict[Phase, float]:
+        """Milliseconds for each update since the last call, or its answer if there was none."""
+        if self._since_asked.steps:
+            self._recent_phases = self._since_asked.lap(None).phase_milliseconds
+        return self._recent_phases
 
     def close(self) -> None:
         """Called by `destroy`."""
         self._leave_clock()
-        while self._monitors:
-            self._monitors.popitem()[1].close()
+        if traffic.settings is self._run.config.comms_logger:
+            traffic.settings = traffic.settings.model_copy(update={"enabled": False})
+        while self.monitors:
+            self.monitors.popitem()[1].close()
 
     def _start_monitors(self) -> bool:
         """Whether there are any. Only the first rank's sections count, and all ranks fail alike."""
@@ -64,8 +80,8 @@ class Reporter:
 
         def start() -> bool:
             is_first = self._run.optimizer is not None and control.rank == 0
-            self._monitors = open_monitors(self._run.config) if is_first else {}
-            return bool(self._monitors)
+            self.monitors = open_monitors(self._run.config) if is_first else {}
+            return bool(self.monitors)
 
         is_monitored = control.run_and_gather(start)[0]
         return is_monitored and self._run.mesh.shard[0] == 0
@@ -97,8 +113,8 @@ class Reporter:
         )
 
     def _print(self, report: Report | None) -> None:
-        pace, order = self._since_print.lap(), self._run.mesh.order
-        slowest = None
+        pace = self._since_print.lap(self.profiler.flops_per_sample)
+        order, slowest = self._run.mesh.order, None
         if self._is_timed:
             busy = pace.step_milliseconds - pace.phase_milliseconds["communication"]
             slowest = self._slowest.judge(order.ranks, order.all_gather_number("step", busy))
@@ -111,33 +127,28 @@ class Reporter:
         if self._is_timed:
             logger.info("step %d | %s", self._run.global_steps, pace.breakdown())
 
-    def _write(self, metrics: dict[str, float]) -> None:
-        for name, monitor in list(self._monitors.items()):
-            try:
-                monitor.write(metrics, self._run.global_samples)
-            except Exception as error:  # A lost chart is not worth a lost run.
-                logger.warning("The %s monitor failed, and records no more: %s", name, error)
-                del self._monitors[name]
-
 
 class _Stopwatch:
     """Measures the steps from one `lap` to the next."""
 
     def __init__(self, is_timed: bool) -> None:
         self._read_phases = clock.read if is_timed else dict
-        self._steps = self._samples = 0
+        self.steps = self._samples = 0
         self._phases, self._time = self._read_phases(), time.perf_counter()
 
     def count(self, samples: int) -> None:
-        self._steps += 1
+        self.steps += 1
         self._samples += samples
 
-    def lap(self) -> Pace:
+    def lap(self, flops_per_sample: float | None) -> Pace:
         phases, now = self._read_phases(), time.perf_counter()
-        seconds, steps = now - self._time, self._steps
+        seconds, steps = now - self._time, self.steps
         by_phase = {name: (total - self._phases[name]) / steps for name, total in phases.items()}
-        pace = Pace(self._samples / seconds, 1000 * seconds / steps, by_phase)
-        self._steps = self._samples = 0
+        rate = self._samples / seconds
+        pace = Pace(
+            rate, 1000 * seconds / steps, by_phase, flops_per_sample and flops_per_sample * rate
+        )
+        self.steps = self._samples = 0
         self._phases, self._time = phases, now
         return pace
 

@@ -33,12 +33,15 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
         name = f"fused Adam{'W' if source.defaults['decoupled_weight_decay'] else ''}"
     if run.config.zero_optimization.zenflow is not None:
         name += " under ZenFlow"
-    schedule = type(run.lr_scheduler).__name__ if run.lr_scheduler else "no schedule"
+    if run.lr_scheduler:
+        name += f", {type(run.lr_scheduler).__name__}"
+    elif any("initial_lr" in group for group in source.param_groups):  # torch's schedulers set it.
+        name += ", the script's own schedule"
     return [
         *lines,
         f"batch: {batch.total} = {batch.micro} per rank x {batch.accumulation_steps} "
         f"micro-batch(es) x {len(run.mesh.batch)} rank(s)",
-        f"optimizer: {name}, {schedule}, {clipping}",
+        f"optimizer: {name}, {clipping}",
     ]
 
 

@@ -12,6 +12,7 @@ class Accumulation:
     micro_steps: int = 0
     forced_boundary: bool | None = None
     syncing: bool = True  # False inside `no_sync`.
+    reduces_at_boundary: bool = True  # If false, stages 0 and 1 reduce only in `step`.
     _window_start: int = 0
 
     @property

@@ -84,7 +84,8 @@ class Reducer:
     def is_reducing(self) -> bool:
         """Whether the current backward's gradients are reduced at once, or added up locally."""
         window = self._accumulation
-        return window.syncing and (self.reduces_each_backward or window.is_boundary)
+        is_due = window.is_boundary and window.reduces_at_boundary
+        return window.syncing and (self.reduces_each_backward or is_due)
 
     @property
     def has_local_sums(self) -> bool:
@@ -127,12 +128,17 @@ class Reducer:
     def finish_backward(self) -> list[Order]:
         """Deal with the buckets that backward left incomplete."""
         self.has_run = True
-        self.reached_boundary = self._accumulation.is_boundary and self._accumulation.syncing
+        self.note_boundary()
         for bucket in reversed(self._in_order):
             self._dispatch(bucket)
         self.order.note_written()
         self.is_unreduced, self.is_in_pass = not self.is_reducing, False
         return [self.order] if self.is_reducing else []
+
+    def note_boundary(self) -> None:
+        """Record whether the gradients so far complete their window."""
+        window = self._accumulation
+        self.reached_boundary = self.has_run and window.is_boundary and window.syncing
 
     def after_backward(self) -> None:
         """Let go of `.grad`'s memory, and show the gradients. All ranks have sent."""

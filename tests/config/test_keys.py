@@ -254,3 +254,14 @@ def test_loading_does_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_what_deepspeed_trains_with_is_accepted():
+    zeros = {"min_loss_scale": 0, "loss_scale_window": 0}
+    for fp16 in ({"enabled": False}, {"enabled": True, "loss_scale": 128}):
+        assert load_config({"fp16": fp16 | zeros}).fp16.min_loss_scale == 0
+    with pytest.raises(ConfigError, match=r"(?s)loss_scale_window = 0: A dynamic.*min_loss_scale"):
+        load_config({"fp16": {"enabled": True} | zeros})
+    flags = {"gradient_clipping": True, "flops_profiler": True, "comms_logger": False}
+    config = load_config({"strict": True, **flags, **zero(grad_hooks=False)})
+    assert config.gradient_clipping == 1 and config.flops_profiler.enabled

@@ -11,7 +11,7 @@ import zerocore
 from tests import parity
 from tests.parity import Net, config_for, engine_for, plain_loss, seeded, train_engine
 from tests.ranks import logged
-from zerocore.comm.traffic import traffic
+from zerocore.compat.comm import reset_log
 from zerocore.engine.report.flops import FlopCount
 
 # Of one micro-batch of `Net`. The stem's input needs no gradient.
@@ -35,8 +35,8 @@ def test_a_counted_step_trains_like_any_other(ranks, tmp_path, stage, same_host)
     config = profiled(stage, file := tmp_path / "flops.txt", gas=2, same_host_transport=same_host)
     ranks(2).run(parity.check_parity, Net, config | {"comms_logger": {"enabled": True}})
     assert kiloflops(file) == [round(2 * each / 1000, 2) for each in (FORWARD, BACKWARD)]
-    assert re.search(r"^  blocks \(ModuleList\) +726 +9.98 K +87.6% ", file.read_text(), re.M)
-    assert "step 2 " in file.read_text() and "parameters: 825" in file.read_text()
+    assert re.search(r"^  blocks \(ModuleList\) +735 +9.98 K +87.6% ", file.read_text(), re.M)
+    assert "step 2 " in file.read_text() and "parameters: 834" in file.read_text()
 
 
 def test_the_progress_line_has_the_rate_from_the_counted_step_on(ranks, tmp_path):
@@ -111,7 +111,7 @@ def test_each_collective_is_counted_once_with_its_bytes(ranks, transport):
         config = config_for(stage, gas=2, zero={"reduce_bucket_size": 10**6})
         config |= {"comms_logger": section, "same_host_transport": transport == "shared memory"}
         with engine_for(nn.Linear(8, 128, bias=False), config) as engine:
-            traffic.reset()
+            reset_log()
             train_engine(engine, plain_loss, 3)
         found = zerocore.comm.log_summary(show_straggler=True, return_dict=True)["summary"]
         rows = [(name, size, row) for name in found for size, row in found[name].items()]

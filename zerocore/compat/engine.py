@@ -4,16 +4,14 @@ import functools
 import inspect
 from typing import Any
 
-import torch
 from torch import nn
 
 import zerocore
 from zerocore.compat import groups
 from zerocore.compat.logs import summary_shown_under_trainer
+from zerocore.compat.saved_weights import mark_saved_weights
 from zerocore.compat.timers import SynchronizedWallClockTimer
 from zerocore.compat.trainer import survive_trainer
-from zerocore.zero.backward import backward_pass
-from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
 
 class _ParameterOffload:
@@ -41,21 +39,6 @@ class _ParameterOffload:
     _register_hooks_recursively = _register_deepspeed_module  # Its name before DeepSpeed 0.16.4.
 
 
-class _StatusOfSavedWeight:
-    """`ds_status` of a weight in `ctx.saved_tensors`, which TRL's fused losses read in backward.
-
-    Stage 3 saves weights through a hook, so autograd hands them back whole, but as new tensors
-    without attributes. Only their class can answer, and it does so in backward alone.
-    """
-
-    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
-        if tensor is None:  # torch.compile looks up each name, and wants a descriptor's `__set__`.
-            return None
-        if type(tensor) is torch.Tensor and backward_pass.is_running:
-            return ZeroParamStatus.AVAILABLE
-        raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")
-
-
 @functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
     with summary_shown_under_trainer():
@@ -74,5 +57,5 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         vars(engine)["optimizer"] = _ParameterOffload(engine.module)
     elif engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
-        torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
+        mark_saved_weights()
     return engine, optimizer, *rest

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zerocore.errors import UsageError
-from zerocore.parallel.mesh import Dimension, Mesh, script_group, tensor_parallel_rank
+from zerocore.parallel.mesh import Dimension, Mesh, script_group
 
 _latest: tuple[Mesh, Any] | None = None
 
@@ -98,7 +98,7 @@ def get_tensor_model_parallel_world_size() -> int:
 
 
 def get_tensor_model_parallel_rank() -> int:
-    return tensor_parallel_rank(_mpu()) if get_tensor_model_parallel_world_size() > 1 else 0
+    return dist.get_rank(_group("tensor")) if get_tensor_model_parallel_world_size() > 1 else 0
 
 
 def __getattr__(name: str) -> Any:

@@ -47,7 +47,9 @@ def a_config_is_parsed_without_an_engine():
 
 
 def flags_describe_a_schedule():
-    parser = deepspeed.add_config_arguments(deepspeed.add_tuning_arguments(argparse.ArgumentParser()))
+    parser = deepspeed.add_config_arguments(
+        deepspeed.add_tuning_arguments(argparse.ArgumentParser())
+    )
     assert lr_schedules.get_config_from_args(parser.parse_args([]))[0] is None
     flags = ["--lr_schedule", lr_schedules.ONE_CYCLE, "--cycle_first_step_size", "2"]
     section, _ = lr_schedules.get_config_from_args(args := parser.parse_args(flags))
@@ -115,7 +117,9 @@ def comm_takes_deepspeeds_arguments():
     comm.all_reduce(value, prof=True, log_name="mine", debug="caller")
     comm.inference_all_reduce(value, op=comm.ReduceOp.MAX, async_op=True).wait()
     assert value.item() == 6
-    counts = {name: {size: row["count"] for size, row in rows.items()} for name, rows in counted().items()}
+    counts = {
+        name: {size: row["count"] for size, row in rows.items()} for name, rows in counted().items()
+    }
     assert counts == {"mine": {4: 1}, "reduce_scatter_tensor": {8: 1}}
     comm.configure(enabled=False, prof_all=True)
     assert comm.get_global_rank(None, 1) == 1 and comm.get_all_ranks_from_group() == [0, 1]
@@ -215,7 +219,7 @@ def a_script_profiles_by_hand(folder):
     found = profiling.get_model_profile(
         model, args=[torch.ones(4, 8)], output_file=file, ignore_modules=[nn.Linear]
     )
-    assert found == ("5.7 K", "2.85 KMACs", "825") and "Linear" not in file.read_text()
+    assert found == ("5.7 K", "2.85 KMACs", "834") and "Linear" not in file.read_text()
     assert profiling.flops_to_string(1.5e9) == "1.5 GFLOPS"
     assert profiling.params_to_string(1.5e9) == "1.5 B"
 

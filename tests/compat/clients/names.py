@@ -110,10 +110,31 @@ def a_leaf_module_is_gathered_as_one():
 
 
 def only_saved_weights_gain_a_status():
-    config = parity.config_for(3, optimizer={"type": "Adam"})
-    deepspeed.initialize(model=parity.Net(), config=config)[0].destroy()
-    assert all(hasattr(torch.Tensor, name) for name in dir(torch.Tensor))  # As Dynamo needs.
-    assert not hasattr(torch.ones(1), "ds_status")
+    seen = []
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, bias):
+            ctx.save_for_backward(x, None, weight, bias)
+            return x @ weight.T + bias
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, _, weight, _ = tensors = ctx.saved_tensors
+            seen.extend(getattr(each, "ds_status", None) for each in (gradient, *tensors))
+            return gradient @ weight, gradient.T @ x, gradient.sum(0)
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return Product.apply(x, self.weight, self.bias)
+
+    zero = {"stage3_param_persistence_threshold": 3}  # The bias stays whole.
+    config = parity.config_for(3, zero=zero, optimizer={"type": "Adam"})
+    engine, *_ = deepspeed.initialize(model=Layer(8, 3), config=config)
+    engine.backward(engine(parity.batch(0, 0)).sum())
+    engine.destroy()
+    assert seen == [None] * 3 + [zerocore.zero.ZeroParamStatus.AVAILABLE] * 2
+    assert not hasattr(torch.Tensor, "ds_status")
     assert not hasattr(torch.nn.Linear(1, 1).weight, "ds_status")
 
 

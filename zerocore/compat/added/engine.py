@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from zerocore.compat.config import DeepSpeedConfig
 from zerocore.compat.monitor import EngineMonitor
 from zerocore.compat.refused import DataEfficiency
 from zerocore.engine.engine import Engine
-from zerocore.parallel.mesh import script_group, tensor_parallel_rank
+from zerocore.parallel.mesh import script_group
 from zerocore.step.loss_scale import autocast_dtype
 from zerocore.zero.plan import weight_dtype
 
@@ -138,7 +139,7 @@ class EngineNames(Engine):
 
     def get_tensor_parallel_rank(self) -> int:
         is_split = self.train_state.mesh.tensor_parallel_size > 1
-        return tensor_parallel_rank(self.mpu) if is_split else 0
+        return dist.get_rank(script_group(self.mpu, "tensor")) if is_split else 0
 
     def get_sequence_parallel_group(self) -> Any:
         return script_group(self.mpu, "sequence")

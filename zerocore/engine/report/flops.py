@@ -34,7 +34,7 @@ class FlopCount:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """A block whose operations are added to the counts."""
+        """A block whose operations are added to the counts. Compiled code runs uncompiled in it."""
         counter = flop_counter.FlopCounterMode(display=False, custom_mapping=_more_formulas())
         counter.mod_tracker = _NoTracker()
         calls: dict[nn.Module, list[tuple[int, Event]]] = defaultdict(list)
@@ -55,6 +55,7 @@ class FlopCount:
                 if not isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(module.register_forward_pre_hook(enter))
                     undo.enter_context(module.register_forward_hook(leave, always_call=True))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(counter)
             yield
         self.total += counter.get_total_flops()

@@ -35,6 +35,13 @@ class StepProfiler:
         if count is None or self._run.global_steps <= settings.profile_step:
             return
         self._count, forward = None, count.flops(count.model)
+        if not forward:
+            if self._run.mesh.rank == 0:
+                logger.warning(
+                    "flops_profiler saw no matrix product in a forward pass. It counts calls of "
+                    "the engine itself, outside torch.compile."
+                )
+            return
         backward, how = count.total - forward, "counted"
         if not self._has_seen_backward:
             backward, how = round((2 + settings.recompute_fwd_factor) * forward), "estimated"

@@ -66,3 +66,18 @@ def test_the_rank_that_holds_the_store_is_named_when_it_is_stopped(start):
 def test_a_rank_that_outlives_the_store_prints_nothing(start):
     first, second = start("time.sleep(5 * rank)")
     assert (second.communicate()[1], second.returncode, first.wait()) == ("", 0, 0)
+
+
+def test_deepspeeds_variable_sets_the_timeout():
+    script = (
+        "import os, pytest, zerocore; from zerocore.comm.world import get_timeout\n"
+        "with pytest.raises(ValueError, match='number of minutes'): zerocore.init_distributed()\n"
+        "os.environ['DEEPSPEED_TIMEOUT'] = '7'; zerocore.init_distributed(); print(get_timeout())"
+    )
+    settings = {
+        "DEEPSPEED_TIMEOUT": "1h",
+        "ZEROCORE_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | settings)
+    assert output.split() == [b"0:07:00"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from zerocore.torch_internals import never_a_graph
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
@@ -22,11 +23,13 @@ def mark_saved_weights() -> None:
     base: Any = BackwardCFunction
     save, saved = base.save_for_backward, base.saved_tensors
 
+    @never_a_graph()
     def save_for_backward(ctx: Any, *tensors: torch.Tensor) -> None:
         save(ctx, *tensors)
         found = enumerate(map(lookup, tensors))
         vars(ctx)[_POSITIONS] = [i for i, each in found if each and each.bucket.plan.stage == 3]
 
+    @never_a_graph()
     def saved_tensors(ctx: Any) -> tuple[torch.Tensor, ...]:
         tensors = saved.__get__(ctx)
         for index in vars(ctx).get(_POSITIONS, ()):

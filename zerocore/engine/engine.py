@@ -60,7 +60,6 @@ class Engine(DeepSpeedApi):
         self._checkpointer = Checkpointer(run)
         self._step_calls = StepCalls(run.model.reducer)
         self._step_applied = self._has_followed = False
-        self._passes_at_update = 0
         run.model.on_rebuild.append(self.recomputation.apply)
         run.model.on_close.callback(self.recomputation.remove)
         self._compilation = Compilation(run.model)
@@ -187,14 +186,10 @@ class Engine(DeepSpeedApi):
 
     def _count_samples(self) -> int:
         """Of the window that ends. Unless the script counts its micro-batches, the config says."""
-        run, passes = self.train_state, self._sharded.reducer.passes
-        backwards, self._passes_at_update = passes - self._passes_at_update, passes
-        sizes = run.batch_sizes
-        return (
-            sizes.total
-            if run.accumulation.managed
-            else backwards * sizes.micro * self.dp_world_size
-        )
+        sizes, backwards = self.train_state.batch_sizes, self._step_calls.end_window()
+        if self.train_state.accumulation.managed:
+            return sizes.total
+        return backwards * sizes.micro * self.dp_world_size
 
     def _update(self, samples: int, lr_kwargs: dict[str, Any] | None) -> None:
         assert self.optimizer is not None

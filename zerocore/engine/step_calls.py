@@ -10,6 +10,7 @@ class StepCalls:
 
     def __init__(self, reducer: Reducer) -> None:
         self._reducer, self._passes = reducer, 0
+        self._passes_at_update = 0
         self._unpaired: str | None = None
         self._has_engine_stepped = False
 
@@ -19,6 +20,11 @@ class StepCalls:
         self._unpaired, self._passes = None if is_repeat else caller, self._reducer.passes
         self._has_engine_stepped |= caller == "engine"
         return is_repeat
+
+    def end_window(self) -> int:
+        """Note an update. Returns the backward passes since the last."""
+        before, self._passes_at_update = self._passes_at_update, self._reducer.passes
+        return self._passes_at_update - before
 
     def backwards_alone(self) -> int:
         """The micro-batches since the last call, if the script does not end each one itself."""

@@ -1,16 +1,17 @@
-"""`deepspeed.initialize`: zerocore's, plus the private names that TRL reaches for at stage 3."""
+"""`deepspeed.initialize`: zerocore's, plus what scripts and TRL then look for on its results."""
 
 import functools
+import inspect
 from typing import Any
 
-import torch
 from torch import nn
 
 import zerocore
 from zerocore.compat import groups
+from zerocore.compat.logs import summary_shown_under_trainer
+from zerocore.compat.saved_weights import mark_saved_weights
+from zerocore.compat.timers import SynchronizedWallClockTimer
 from zerocore.compat.trainer import survive_trainer
-from zerocore.zero.backward import backward_pass
-from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
 
 class _ParameterOffload:
@@ -38,29 +39,23 @@ class _ParameterOffload:
     _register_hooks_recursively = _register_deepspeed_module  # Its name before DeepSpeed 0.16.4.
 
 
-class _StatusOfSavedWeight:
-    """`ds_status` of a weight in `ctx.saved_tensors`, which TRL's fused losses read in backward.
-
-    Stage 3 saves weights through a hook, so autograd hands them back whole, but as new tensors
-    without attributes. Only their class can answer, and it does so in backward alone.
-    """
-
-    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
-        if tensor is None:  # torch.compile looks up each name, and wants a descriptor's `__set__`.
-            return None
-        if type(tensor) is torch.Tensor and backward_pass.is_running:
-            return ZeroParamStatus.AVAILABLE
-        raise AttributeError(f"{owner.__name__!r} object has no attribute 'ds_status'")
-
-
 @functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
+    with summary_shown_under_trainer():
+        engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
+    given = inspect.signature(initialize).bind(*args, **kwargs).arguments
+    vars(engine).update(
+        client_optimizer=given.get("optimizer"),
+        client_lr_scheduler=given.get("lr_scheduler"),
+        training_data=given.get("training_data"),
+        collate_fn=given.get("collate_fn"),
+        timers=SynchronizedWallClockTimer(),
+    )
     survive_trainer(engine)
     groups.note_mesh(engine.train_state.mesh, engine.mpu)
     if optimizer is None and engine.zero_optimization_partition_weights():
         vars(engine)["optimizer"] = _ParameterOffload(engine.module)
     elif engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)
-        torch.Tensor.ds_status = _StatusOfSavedWeight()  # type: ignore[attr-defined]
+        mark_saved_weights()
     return engine, optimizer, *rest

@@ -29,6 +29,7 @@ PipelineEngine = _refused("PipelineEngine", "pipeline modules")
 PipelineModule = _refused("PipelineModule", "pipeline modules")
 TiedLayerSpec = _refused("TiedLayerSpec", "pipeline modules")
 
+DataEfficiency = _refused("DataEfficiency", "curriculum learning", "a collate_fn")
 Elasticity = _refused("Elasticity", "elastic batch sizing", "a fixed train_batch_size")
 MiCS_Init = _refused("MiCS_Init", "MiCS", "zero_hpz_partition_size")
 OnebitAdam = _refused("OnebitAdam", "1-bit Adam", "FusedAdam")

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+FRAMEWORKS := .venv-frameworks
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo test test-frameworks lint gpu-check
 
@@ -21,7 +23,16 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not frameworks" -n 2 --dist loadgroup $(ARGS)
 
-test-frameworks: $(INSTALLED)
+# LLaMA-Factory and ms-swift need an older transformers. All else, torch included, is $(VENV)'s.
+# LLaMA-Factory imports torchaudio without using it for text, and no build of that fits every torch.
+$(FRAMEWORKS)/.installed: requirements/frameworks.txt | $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
+	packages=$$($(FRAMEWORKS)/bin/python $(PACKAGES)) && touch "$$packages/torchaudio.py" && \
+		$(BIN)/python $(PACKAGES) > "$$packages/borrowed.pth"
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
+test-frameworks: $(INSTALLED) $(FRAMEWORKS)/.installed
 	$(BIN)/pytest -m frameworks $(ARGS)
 
 lint: $(INSTALLED)

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import pkgutil
@@ -6,8 +7,32 @@ import sys
 import pytest
 import torch
 
+from tests.compat.environment import OFFLINE, frameworks_path
 from tests.ranks import RankPool
 from zerocore.compat.alias import SHIM
+
+
+def caller(pools, key, *paths):
+    """A function that calls one of tests/compat/clients/ on two ranks that have these paths."""
+
+    def become_deepspeed(paths, variables):
+        sys.path[:0] = map(str, [SHIM, *paths])  # What the launcher's PYTHONPATH does.
+        for name in list(sys.modules) if paths else ():
+            if name.partition(".")[0] == "dill":  # torch has imported a release that is too new.
+                del sys.modules[name]
+        torch.set_default_device(None)
+        os.environ.update(variables, LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+
+    def call(function, *args, **kwargs):
+        if key in pools and not pools[key].is_healthy:
+            pools.pop(key).close()
+        if key not in pools:
+            pools[key] = RankPool(2)
+            pools[key].run(become_deepspeed, paths, OFFLINE)
+        name = f"tests.compat.clients.{function}"
+        return pools[key].run(lambda: pkgutil.resolve_name(name)(*args, **kwargs))
+
+    return call
 
 
 @pytest.fixture(scope="session")
@@ -19,22 +44,18 @@ def clients(_pools):
     for name in ("transformers", "accelerate", "peft", "trl", "datasets"):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"{name} is not installed")
+    return caller(_pools, "clients")
 
-    def become_deepspeed():
-        sys.path.insert(0, str(SHIM))  # What the launcher's PYTHONPATH does.
-        torch.set_default_device(None)
-        os.environ.update(LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
-    def call(function, *args, **kwargs):
-        if "clients" in _pools and not _pools["clients"].is_healthy:
-            _pools.pop("clients").close()
-        if "clients" not in _pools:
-            _pools["clients"] = RankPool(2)
-            _pools["clients"].run(become_deepspeed)
-        name = f"tests.compat.clients.{function}"
-        return _pools["clients"].run(lambda: pkgutil.resolve_name(name)(*args, **kwargs))
+@pytest.fixture(scope="module")
+def framework(_pools):
+    """As `clients`, with the packages of requirements/frameworks.txt.
 
-    return call
+    Each test module gets new ranks, since these frameworks patch transformers as they are imported.
+    """
+    yield caller(_pools, "framework", frameworks_path())
+    with contextlib.suppress(KeyError):
+        _pools.pop("framework").close()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.frameworks
 
 @pytest.mark.parametrize(
     ("family", "adapter"),
-    [(family, None) for family in ("bert", "mamba", "mixtral", "t5", "wav2vec2")]
+    [(family, None) for family in ("bert", "mamba", "mixtral", "resnet", "t5", "wav2vec2")]
     + [("llama", adapter) for adapter in ("dora", "adalora", "prompt")],
 )
 def test_loading_and_training(clients, tmp_path, family, adapter):

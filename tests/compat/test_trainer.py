@@ -93,6 +93,29 @@ def test_load_best_model_at_end(clients, llama, under_ddp, tmp_path, config):
     assert_same(clients("trainer.train", llama, config, output_dir=tmp_path, **changes), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "evaluates_first"), [("stage 2", False), ("stage 3", False), ("stage 3, backend", True)]
+)
+def test_training_after_training_or_evaluating(clients, llama, name, evaluates_first):
+    expected = clients("trainer.train_twice", llama, None, evaluates_first)
+    assert_same(clients("trainer.train_twice", llama, CONFIGS[name], evaluates_first), expected)
+
+
+@each_config("stage 3", "stage 3, backend")
+def test_ignore_mismatched_sizes(clients, llama, config):
+    load = functools.partial(clients, "trainer.load_with_other_sizes", llama)
+    for message in load(config):
+        assert "size mismatch for model.embed_tokens.weight" in message
+
+    expected, _ = load(None, ignore_mismatched_sizes=True)
+    mine, other = load(config, ignore_mismatched_sizes=True)
+    assert_same(mine, other)
+    new, drawn = (each.pop("model.embed_tokens.weight") for each in (mine, expected))
+    assert_same(mine, expected)
+    assert new.shape == (40, 16) and not new[0].any()  # The padding token's row.
+    assert new.std().item() == pytest.approx(drawn.std().item(), rel=0.2)
+
+
 def test_resizing_tied_embeddings_at_stage_3(clients, llama):
     (original, _), _ = clients("trainer.resize_embeddings", llama, None)
     (start, end), other = clients("trainer.resize_embeddings", llama, CONFIGS["stage 3"])

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import zerocore
+from zerocore.compat.trainer import mend_trainer
 from zerocore.zero.backward import backward_pass
 from zerocore.zero.stage3.sharded_param import ZeroParamStatus
 
@@ -49,6 +50,7 @@ class _StatusOfSavedWeight:
 
 @functools.wraps(zerocore.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
+    mend_trainer()
     engine, optimizer, *rest = zerocore.initialize(*args, **kwargs)
     if optimizer is not None and engine.zero_optimization_partition_weights():
         vars(optimizer)["parameter_offload"] = _ParameterOffload(engine.module)

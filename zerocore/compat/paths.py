@@ -90,7 +90,8 @@ NAMES = {
         "convert_zero_checkpoint_to_fp32_state_dict",
         "get_fp32_state_dict_from_zero_checkpoint",
         "load_state_dict_from_zero_checkpoint",
-    ),
+    )
+    | _from("compat.checkpoint_files", "get_model_state_file", "get_optim_files"),
 }
 
 #: Both kinds, and the packages that lead to them.

@@ -106,6 +106,22 @@ def weights_of(model):
         return {name: p.detach().float().cpu().clone() for name, p in model.named_parameters()}
 
 
+@contextlib.contextmanager
+def expecting_stage(stage):
+    """As `check_wrapper`, for a framework that keeps its trainer to itself. None stands for DDP."""
+    stages, initialize = [], zerocore.initialize
+
+    def note(*args, **kwargs):
+        results = initialize(*args, **kwargs)
+        if results[1] is not None:
+            stages.append(results[0].zero_optimization_stage())
+        return results
+
+    with mock.patch.object(zerocore, "initialize", note):
+        yield
+    assert set(stages) == {stage} - {None}, stages
+
+
 def check_wrapper(model, config):
     """So that no comparison is between DDP and DDP."""
     if config is None:

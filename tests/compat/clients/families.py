@@ -13,12 +13,14 @@ EXPERTS = DENSE | {"num_key_value_heads": 2, "num_local_experts": 4, "num_expert
 T5 = {"vocab_size": 32, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
 SPEECH = {"conv_dim": (8, 8), "conv_stride": (2, 2), "conv_kernel": (3, 3), "mask_time_prob": 0.0}
 SPEECH |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "layerdrop": 0.0}
+IMAGES = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
 
 FAMILIES = {
     "bert": (hf.BertForMaskedLM, DENSE),  # A tied head with a bias.
     "llama": (hf.LlamaForCausalLM, DENSE),
     "mamba": (hf.MambaForCausalLM, LAYERS),  # Uses its children's weights without calling them.
     "mixtral": (hf.MixtralForCausalLM, EXPERTS),  # Experts are merged as they load.
+    "resnet": (hf.ResNetForImageClassification, IMAGES),  # Reads a weight's shape as it loads.
     "t5": (hf.T5ForConditionalGeneration, T5 | {"decoder_start_token_id": 0}),
     "wav2vec2": (hf.Wav2Vec2ForCTC, DENSE | SPEECH),  # Weight normalization.
 }
@@ -51,6 +53,9 @@ def train(family, folder, config, adapter=None):
     if family == "wav2vec2":
         sounds = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
         rows = [{"input_values": sound, "labels": [3, 4]} for sound in sounds]
+    if family == "resnet":
+        images = torch.randn(16, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+        rows = [{"pixel_values": image, "labels": i % 2} for i, image in enumerate(images)]
     trainer = hf.Trainer(model, args, train_dataset=rows)
     trainer.train()
     common.check_wrapper(trainer.model_wrapped, config)

@@ -75,6 +75,34 @@ def evaluate(folder, config):
 
 
 @script()
+def train_twice(folder, config, evaluates_first):
+    trainer = trainer_for(folder, config, max_steps=2)
+    losses = [trainer.evaluate()["eval_loss"]] if evaluates_first else []
+    if config is None:  # After `evaluate`, Trainer would train without DDP.
+        trainer = trainer_for(folder, config, max_steps=2)
+    for _ in range(2):
+        if config is None:
+            trainer.optimizer = None  # Which Trainer does itself under DeepSpeed.
+        trainer.train()
+        common.check_wrapper(trainer.model_wrapped, config)
+        losses += [*common.logged(trainer, "loss")["loss"], trainer.evaluate()["eval_loss"]]
+    return losses, common.weights_of(trainer.model)
+
+
+@script()
+def load_with_other_sizes(folder, config, **options):
+    """The weights of a model whose saved vocabulary is smaller, or the error that it gives."""
+    args = arguments(config)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, vocab_size=40, **options)
+    except RuntimeError as error:
+        return str(error)
+    weights = common.weights_of(model)
+    transformers.Trainer(model, args, train_dataset=token_rows(20, seed=0)).train()
+    return weights
+
+
+@script()
 def resize_embeddings(folder, config):
     args = arguments(config)
     model = load(folder)

@@ -24,6 +24,7 @@ from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.params import ParamInfo, lookup
 from zerocore.zero.plan import BucketPlan, declare_param, weight_dtype
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
+from zerocore.zero.stage3.from_pretrained import mend_from_pretrained
 from zerocore.zero.store import PARAM
 
 _open: list["Init"] = []
@@ -88,6 +89,7 @@ class Init(ContextDecorator):
 
     def __enter__(self) -> "Init":
         if self.enabled:
+            mend_from_pretrained()
             enter, device = self._undo.enter_context, get_accelerator().device()
             enter(torch_module.register_module_parameter_registration_hook(self._on_parameter))
             enter(torch_module.register_module_module_registration_hook(self._on_module))

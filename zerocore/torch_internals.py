@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -149,6 +150,12 @@ def is_being_compiled() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def break_graph_if_tracing(caller: CodeType, why: str) -> None:
+    """In a tensor's property: if the compiler reads it for traced code, have Python run that."""
+    if caller.co_name == "dynamic_getattr" and is_being_compiled():
+        raise torch._dynamo.exc.Unsupported(why)
+
+
 def has_views(tensor: torch.Tensor) -> bool:
     """Whether other tensors share its storage."""
     return has_tensors(tensor.untyped_storage(), known=1)
@@ -234,6 +241,15 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Callable[...,
     """The hooks of its `step`, in their order: two dicts that run before it, and two after."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return [_global_optimizer_pre_hooks, before, after, _global_optimizer_post_hooks]
+
+
+def replaced_step(optimizer: torch.optim.Optimizer) -> Any:
+    """The function that was assigned to the object's `step`, if any. A scheduler's is left out."""
+    step = vars(optimizer).get("step")
+    if hasattr(step, "_wrapped_by_lr_sched"):
+        step = getattr(step, "__wrapped__", step)
+    step = getattr(step, "__func__", step)
+    return None if any(vars(kind).get("step") is step for kind in type(optimizer).__mro__) else step
 
 
 def can_have_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.compat.configs import CONFIGS, assert_same, auto_config, each_config
 
@@ -44,6 +45,13 @@ def test_lora(clients, llama, under_ddp, config):
 def test_evaluating_without_training(clients, llama, config):
     expected = clients("trainer.evaluate", llama, None)
     assert_same(clients("trainer.evaluate", llama, config), expected)
+
+
+@each_config("stage 2", "stage 3, backend")
+def test_a_second_train_goes_on_with_the_optimizers_state(clients, llama, config):
+    evaluates_first = config["zero_optimization"]["stage"] == 3  # Trainer refuses it otherwise.
+    expected = clients("trainer.train_twice", llama, None, evaluates_first=False)
+    assert_same(clients("trainer.train_twice", llama, config, evaluates_first), expected)
 
 
 def test_optimizer_and_schedule_from_a_config_full_of_auto(clients, llama, under_ddp):
@@ -93,14 +101,6 @@ def test_load_best_model_at_end(clients, llama, under_ddp, tmp_path, config):
     assert_same(clients("trainer.train", llama, config, output_dir=tmp_path, **changes), expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "evaluates_first"), [("stage 2", False), ("stage 3", False), ("stage 3, backend", True)]
-)
-def test_training_after_training_or_evaluating(clients, llama, name, evaluates_first):
-    expected = clients("trainer.train_twice", llama, None, evaluates_first)
-    assert_same(clients("trainer.train_twice", llama, CONFIGS[name], evaluates_first), expected)
-
-
 @each_config("stage 3", "stage 3, backend")
 def test_ignore_mismatched_sizes(clients, llama, config):
     load = functools.partial(clients, "trainer.load_with_other_sizes", llama)
@@ -140,3 +140,13 @@ def test_torch_compile(clients, llama, stage, regions):
     assert_same([result for result, _ in actual], [result for result, _ in expected])
     for _, graphs in actual:  # With regions the modules outside the blocks have graphs too.
         assert graphs == 1 or (regions and graphs > 1), graphs
+
+
+@pytest.mark.parametrize(("stage", "lora"), [(2, False), (2, True), (3, False)])
+def test_a_model_saved_under_zenflow_has_every_step(clients, llama, tmp_path, stage, lora):
+    config = auto_config(stage, offload=True)
+    config["zero_optimization"]["zenflow"] = {"update_interval": 3, "overlap_step": True}
+    clients("trainer.save_with_zenflow", llama, config, tmp_path, lora)
+    saved = {file.parent.name: load_file(file) for file in tmp_path.glob("*/*.safetensors")}
+    for name in ("trainer", "alone"):
+        torch.testing.assert_close(saved[name], saved["flushed"], rtol=0, atol=0)

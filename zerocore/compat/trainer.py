@@ -1,29 +1,36 @@
-"""Letting Hugging Face's Trainer train after it has trained or evaluated.
+"""Letting Hugging Face's Trainer train again, or train after it has evaluated.
 
-`train()` has accelerate destroy and forget the last engine. Trainer then takes that engine for a
-prepared model, so nothing calls `initialize`, and backward finds no engine.
+Each `train()` begins by destroying the engine, and then goes on with that same engine unless the
+Trainer holds the bare model. So the engine gives the model back, and its state to its successor.
 """
 
 import sys
-from collections.abc import Callable
+import traceback
+import weakref
 from typing import Any
 
-from torch import nn
-
 from zerocore.engine.engine import Engine
-from zerocore.wrapping import wrap_once
 
 
-def mend_trainer() -> None:
-    """Have Trainer prepare its model anew in that case, if the script has imported it."""
-    if module := sys.modules.get("transformers.trainer"):
-        wrap_once(getattr(module, "Trainer", None), "_wrap_model", _wrap_model)
+def survive_trainer(engine: Engine) -> None:
+    """Have `engine.destroy` do so when a Trainer is about to reuse the engine."""
+    reference = weakref.ref(engine)
+
+    def destroy() -> None:
+        if (engine := reference()) is None:
+            return
+        if (trainer := _restarting_trainer(engine)) is None:
+            type(engine).destroy(engine)
+        else:
+            trainer.model_wrapped = trainer.model
+            engine.train_state.model.passes_state_on = True
+
+    vars(engine)["destroy"] = destroy
 
 
-def _wrap_model(
-    usual: Callable[..., Any], trainer: Any, model: nn.Module, *args: Any, **kwargs: Any
-) -> Any:
-    is_forgotten = getattr(trainer.accelerator, "deepspeed_engine_wrapped", model) is None
-    if isinstance(model, Engine) and is_forgotten:
-        model = trainer.model
-    return usual(trainer, model, *args, **kwargs)
+def _restarting_trainer(engine: Engine) -> Any:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == "_inner_training_loop":
+            trainer = frame.f_locals.get("self")
+            return trainer if getattr(trainer, "model_wrapped", None) is engine else None
+    return None

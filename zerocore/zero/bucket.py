@@ -102,8 +102,7 @@ class Bucket:
             self.store[PARAM].copy_(unsharded[self.param_range.start : self.param_range.stop])
         install_properties()
         for fragment in self.fragments:
-            if self.plan.sharding.reshards:
-                leave_behind(fragment.info, self.group.device)
+            leave_behind(fragment.info, self.group.device, self.plan.sharding.reshards)
             if previous := params.lookup(fragment.info.parameter):
                 previous.bucket.give_up(previous, keep_id=self.plan.stage == 3)
             params.register(fragment)
@@ -231,6 +230,16 @@ class Bucket:
     def drop_kept(self) -> None:
         """Let go of an output that `reshard` has kept."""
         self._kept = None
+
+    def prefetch(self) -> None:
+        """Launch the all-gather of a `gather` to come."""
+        self.drop_kept()
+        self._request_all_gather(Pass.NONE)
+
+    def cancel_prefetch(self) -> None:
+        """Drop its result, if nothing has taken it."""
+        if self.state is ShardState.UNSHARDING:
+            self.reshard()
 
     def gather(self, all_ranks_call: bool = False) -> torch.Tensor:
         """The unsharded bucket, for reading only. The parameters stay as they are."""

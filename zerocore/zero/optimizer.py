@@ -1,6 +1,7 @@
 """What the engine needs from an optimizer. zerocore/optim has the ones that exist."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 
 from zerocore.errors import UsageError
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
+from zerocore.torch_internals import step_hooks
 from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.state_view import StateView, plain_state
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 # ZenFlow's keys in a saved state, which any other optimizer must be able to load.
 ZENFLOW_PREFIX = "zenflow."
 PENDING_MASTER = "zenflow.pending"  # The master weights after an update that has not landed.
+WINDOW_SUM = "zenflow.window_sum"  # The gradients that have yet to become one.
 
 
 @dataclass
@@ -61,6 +64,11 @@ class ShardOptimizer(ABC):
     def update(self, multiplier: float) -> None:
         """Step each used fragment on `multiplier` times its gradient, and write its weight."""
 
+    def script_hooks(self) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+        """The script's hooks that run before `source.step`, and those that run after it."""
+        hooks = [list(filter(_is_the_scripts, each.values())) for each in step_hooks(self.source)]
+        return hooks[0] + hooks[1], hooks[2] + hooks[3]
+
     def owner_of(self, fragment: Fragment) -> int | None:
         """The one rank that has all of the parameter's state. None if each has its fragment's."""
         return None
@@ -89,8 +97,11 @@ class ShardOptimizer(ABC):
         fragment.state = dict(state.shared)
         for key, value in state.elements.items():
             stored = stored_state(fragment, key)
-            kept = value.to(fragment.master.device) if stored is None else stored.copy_(value)
-            fragment.state[key] = kept
+            if stored is not None:
+                fragment.state[key] = stored.copy_(value)
+            else:  # The fused Adam may have saved it in 16 bits.
+                like = fragment.master
+                fragment.state[key] = value.to(like if value.is_floating_point() else like.device)
 
     def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
         """Remove and return what the script's optimizer had for the parameter before the engine."""
@@ -100,10 +111,15 @@ class ShardOptimizer(ABC):
         """Take over what the script has done to `source.state`; see Note [Viewing the state]."""
         state: Any = self.source.state
         if not isinstance(state, StateView):  # The script has assigned another dict.
-            assigned, state = dict(state), StateView.install(self.source)
+            assigned, self.source.state = state, defaultdict(dict)
+            state = StateView.install(self.source)
             state.clear()
             state.update(assigned)
         state.adopt_edits()
+
+    def adopt_loaded_state(self) -> None:
+        """The same after `source.load_state_dict`, whose tensors may be on any device."""
+        self.adopt_state_edits()
 
     def show_state(self) -> None:
         """Have `source.state` show the state as it is now."""
@@ -142,6 +158,17 @@ class ShardOptimizer(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Land all pending work in the weights. Collective."""
+
+    def flush_for_destroy(self) -> None:  # noqa: B027
+        """The same, unless the job is failing or over."""
+
+    def flushed_master(self, fragment: Fragment) -> torch.Tensor | None:
+        """The master weights as `flush` would leave them, or None if it would not change them."""
+        return None
+
+    def with_pending(self, fragment: Fragment, weights: torch.Tensor) -> torch.Tensor:
+        """The whole parameter's `weights` as `flush` would leave them. One rank may ask alone."""
+        return weights
 
     def close(self) -> None:  # noqa: B027
         """Let go of what is not in the stores or on the fragments."""
@@ -185,6 +212,9 @@ class OptimizerFactory(Protocol):
     def build(self, model: "ShardedModel") -> ShardOptimizer:
         """An optimizer without state."""
 
+    def find_change(self, built: ShardOptimizer) -> str | None:
+        """Why another must be built, in words."""
+
 
 def stored_state(fragment: Fragment, key: str) -> torch.Tensor | None:
     """The fragment's part of the store's buffer for this key of the state, if it has one."""
@@ -211,3 +241,7 @@ def write_master(fragment: Fragment, values: torch.Tensor) -> None:
         master.copy_(values)
         if fragment.weight is not None:
             fragment.weight.copy_(master)
+
+
+def _is_the_scripts(hook: Callable[..., Any]) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith("zerocore.")

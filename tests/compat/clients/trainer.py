@@ -66,6 +66,19 @@ def train(folder, config, resume=None, save_to=None, **changes):
 
 
 @script()
+def save_with_zenflow(folder, config, save_to, lora):
+    """Save through Trainer, on the first rank alone, and once more after a flush."""
+    trainer = trainer_for(folder, config, lora, lr_scheduler_type="constant")
+    trainer.train()
+    trainer.save_model(save_to / "trainer")
+    if dist.get_rank() == 0:
+        trainer.model.save_pretrained(save_to / "alone")
+    dist.barrier()
+    trainer.model_wrapped.flush()
+    trainer.save_model(save_to / "flushed")
+
+
+@script()
 def evaluate(folder, config):
     trainer = trainer_for(folder, config)
     prediction = trainer.predict(trainer.eval_dataset)
@@ -76,17 +89,14 @@ def evaluate(folder, config):
 
 @script()
 def train_twice(folder, config, evaluates_first):
-    trainer = trainer_for(folder, config, max_steps=2)
-    losses = [trainer.evaluate()["eval_loss"]] if evaluates_first else []
-    if config is None:  # After `evaluate`, Trainer would train without DDP.
-        trainer = trainer_for(folder, config, max_steps=2)
-    for _ in range(2):
-        if config is None:
-            trainer.optimizer = None  # Which Trainer does itself under DeepSpeed.
-        trainer.train()
-        common.check_wrapper(trainer.model_wrapped, config)
-        losses += [*common.logged(trainer, "loss")["loss"], trainer.evaluate()["eval_loss"]]
-    return losses, common.weights_of(trainer.model)
+    trainer = trainer_for(folder, config)
+    if evaluates_first:
+        trainer.evaluate()
+    trainer.train()
+    trainer.train()
+    common.check_wrapper(trainer.model_wrapped, config)
+    result = common.logged(trainer, "loss", "grad_norm", "learning_rate")
+    return result, trainer.evaluate()["eval_loss"], common.weights_of(trainer.model)
 
 
 @script()

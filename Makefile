@@ -23,17 +23,23 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not frameworks" -n 2 --dist loadgroup $(ARGS)
 
-# LLaMA-Factory and ms-swift need an older transformers. All else, torch included, is $(VENV)'s.
+# LLaMA-Factory and ms-swift need an older transformers. All else, torch included, is borrowed from
+# $(VENV), less the optional packages that the older libraries would import and not fit.
 # LLaMA-Factory imports torchaudio without using it for text, and no build of that fits every torch.
-$(FRAMEWORKS)/.installed: requirements/frameworks.txt | $(INSTALLED)
+$(FRAMEWORKS)/.installed: requirements/frameworks.txt $(INSTALLED)
 	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
-	packages=$$($(FRAMEWORKS)/bin/python $(PACKAGES)) && touch "$$packages/torchaudio.py" && \
-		$(BIN)/python $(PACKAGES) > "$$packages/borrowed.pth"
+	mkdir $(FRAMEWORKS)/borrowed
+	ln -s "$$($(BIN)/python $(PACKAGES))"/* $(FRAMEWORKS)/borrowed
+	cd $(FRAMEWORKS)/borrowed && rm -f bitsandbytes* kernels* torchao* wandb* && touch torchaudio.py
+	echo "$(abspath $(FRAMEWORKS))/borrowed" > "$$($(FRAMEWORKS)/bin/python $(PACKAGES))/borrowed.pth"
 	$(FRAMEWORKS)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	sed '1s|.*|#!$(abspath $(FRAMEWORKS))/bin/python|' $(BIN)/torchrun > $(FRAMEWORKS)/bin/torchrun
+	chmod +x $(FRAMEWORKS)/bin/torchrun
 	touch $@
 
-test-frameworks: $(INSTALLED) $(FRAMEWORKS)/.installed
-	$(BIN)/pytest -m frameworks $(ARGS)
+# Bytecode is made on import, since little of those packages is used. So it must be kept.
+test-frameworks: $(FRAMEWORKS)/.installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m frameworks $(ARGS)
 
 lint: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" pre-commit run --all-files --show-diff-on-failure

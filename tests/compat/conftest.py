@@ -7,28 +7,27 @@ import sys
 import pytest
 import torch
 
-from tests.compat.environment import OFFLINE, frameworks_path
+from tests.compat.environment import VARIABLES, switch_to_frameworks
 from tests.ranks import RankPool
 from zerocore.compat.alias import SHIM
 
 
-def caller(pools, key, *paths):
-    """A function that calls one of tests/compat/clients/ on two ranks that have these paths."""
+def caller(pools, key, has_frameworks=False):
+    """A function that calls one of tests/compat/clients/ on two ranks."""
 
-    def become_deepspeed(paths, variables):
-        sys.path[:0] = map(str, [SHIM, *paths])  # What the launcher's PYTHONPATH does.
-        for name in list(sys.modules) if paths else ():
-            if name.partition(".")[0] == "dill":  # torch has imported a release that is too new.
-                del sys.modules[name]
+    def become_deepspeed():
+        sys.path.insert(0, str(SHIM))  # What the launcher's PYTHONPATH does.
+        if has_frameworks:
+            switch_to_frameworks()
         torch.set_default_device(None)
-        os.environ.update(variables, LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+        os.environ.update(VARIABLES, LOCAL_WORLD_SIZE="2")
 
     def call(function, *args, **kwargs):
         if key in pools and not pools[key].is_healthy:
             pools.pop(key).close()
         if key not in pools:
             pools[key] = RankPool(2)
-            pools[key].run(become_deepspeed, paths, OFFLINE)
+            pools[key].run(become_deepspeed)
         name = f"tests.compat.clients.{function}"
         return pools[key].run(lambda: pkgutil.resolve_name(name)(*args, **kwargs))
 
@@ -53,7 +52,7 @@ def framework(_pools):
 
     Each test module gets new ranks, since these frameworks patch transformers as they are imported.
     """
-    yield caller(_pools, "framework", frameworks_path())
+    yield caller(_pools, "framework", has_frameworks=True)
     with contextlib.suppress(KeyError):
         _pools.pop("framework").close()
 

@@ -1,5 +1,7 @@
 """Where other people's frameworks run: their own environment, and no network."""
 
+import site
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -18,8 +20,13 @@ OFFLINE = {
     "WANDB_MODE": "disabled",
 }
 
+VARIABLES = OFFLINE | {"OMP_NUM_THREADS": "1", "DISABLE_VERSION_CHECK": "1"}  # See frameworks.txt.
 
-def frameworks_path():
-    """The folder with the packages of requirements/frameworks.txt."""
+
+def switch_to_frameworks():
+    """Have this process, which has imported only torch, find what that environment's would."""
     assert (FRAMEWORKS / ".installed").exists(), "`make test-frameworks` installs the frameworks."
-    return sysconfig.get_path("purelib", "venv", {"base": FRAMEWORKS})
+    sys.path.remove(sysconfig.get_path("purelib"))
+    site.addsitedir(sysconfig.get_path("purelib", "venv", {"base": FRAMEWORKS}))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "dill"]:
+        del sys.modules[name]  # torch has imported the other environment's release.

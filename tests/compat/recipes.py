@@ -10,7 +10,8 @@ import zerocore
 from safetensors.torch import load_file
 
 from tests.compat.configs import assert_same
-from tests.compat.environment import FRAMEWORKS, OFFLINE
+from tests.compat.environment import FRAMEWORKS, VARIABLES
+from tests.launcher.running import free_port
 
 ON_CPU = zerocore.get_accelerator().name == "cpu"
 
@@ -61,9 +62,10 @@ def assert_same_outcome(folder, expected):
 def launch(folder, *command, **variables):
     """Run a command of the frameworks' environment as the docs have it. Returns its output."""
     path = os.pathsep.join([str(FRAMEWORKS / "bin"), os.environ["PATH"]])
+    variables |= {"PATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     result = subprocess.run(
         [sys.executable, "-m", "zerocore", "exec", "--", *map(str, command)],
-        env=os.environ | OFFLINE | {"PATH": path, "OMP_NUM_THREADS": "1"} | variables,
+        env=os.environ | VARIABLES | variables,
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

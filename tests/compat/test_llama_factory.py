@@ -43,6 +43,7 @@ def settings(framework, tmp_path_factory):
             "cache_dir": str(inputs / "cache"),
             "template": "empty",
             "do_train": True,
+            "use_reentrant_gc": bool(config),  # DDP cannot, with a reward model's unused head.
             "output_dir": str(output / "output"),
             "deepspeed": config and write_json(output / "config.json", CONFIGS[config]),
         }

@@ -63,6 +63,7 @@ def token_rows(count, seed):
 @contextlib.contextmanager
 def script():
     """A block that, like a new process, finds nothing left of an earlier script."""
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # It outlasts ms-swift's job on one rank.
     with mock.patch.dict(os.environ):
         yield
     AcceleratorState._reset_state(reset_partial_state=True)

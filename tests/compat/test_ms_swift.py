@@ -40,6 +40,7 @@ def job(framework, tmp_path_factory):
             "dataset": inputs / f"{command}.jsonl",
             "check_model": False,  # Which would ask the hub for a newer one.
             "add_version": False,
+            "ddp_find_unused_parameters": False,
             "output_dir": output,
             **({"deepspeed": config} if config else {}),
             **changes,

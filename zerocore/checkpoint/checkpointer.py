@@ -149,7 +149,6 @@ class Checkpointer:
                 f"{call} needs the training state, but this engine was destroyed, or a later "
                 "`initialize` took over its parameters. Call it before, or on the newer engine."
             )
-        self._model.check_on_device(f"{call}()")
         self._model.follow_changes(for_checkpoint=True)
         return self._run.mesh.control(call, CheckpointError)
 

@@ -276,7 +276,8 @@ class Engine(DeepSpeedApi):
         soon as the state is copied. `keep_last` then prunes the tag's series to that many.
         """
         options = save_latest, exclude_frozen_parameters, async_save, keep_last
-        return self._checkpointer.save(save_dir, tag, client_state, *options)
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.save(save_dir, tag, client_state, *options)
 
     def load_checkpoint(
         self,
@@ -302,7 +303,7 @@ class Engine(DeepSpeedApi):
             progress=not load_module_only,
             custom_load_fn=custom_load_fn,
         )
-        with outside_gathered_parameters(self._sharded):
+        with offload_states.reloaded(self._sharded), outside_gathered_parameters(self._sharded):
             return self._checkpointer.load(load_dir, tag, options, trust_pickles)
 
     def save_16bit_model(
@@ -312,16 +313,18 @@ class Engine(DeepSpeedApi):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the module's `state_dict` with `torch.save`. Returns whether it was written."""
-        return self._checkpointer.save_16bit_model(
-            save_dir, save_filename, exclude_frozen_parameters
-        )
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.save_16bit_model(
+                save_dir, save_filename, exclude_frozen_parameters
+            )
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """The full `state_dict` on the first rank, and None elsewhere. accelerate calls this."""
         call = "_zero3_consolidated_16bit_state_dict"
-        return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 

@@ -69,6 +69,7 @@ class ShardedModel:
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
         self.param_all_gather = ParamAllGather(module, [], may_overlap=False)
         self.offloaded: set[OffloadStateTypeEnum] = set()  # By `offload_states`.
+        self.pins_offloaded = True
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False

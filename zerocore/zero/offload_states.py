@@ -1,6 +1,7 @@
 """`offload_states` and `reload_states`: lending the device's memory to something else."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ def offload_states(model: ShardedModel, include: Iterable[Any] | None, pin_memor
 
     _move(model, new, offload, to_host, "offload_states")
     model.offloaded |= new
+    model.pins_offloaded = pin_memory
     get_accelerator().empty_cache()
 
 
@@ -58,6 +60,17 @@ def reload_states(model: ShardedModel) -> None:
     kinds = model.offloaded
     _move(model, kinds, Store.reload, lambda t: t.to(model.device, copy=True), "reload_states")
     model.offloaded = set()
+
+
+@contextmanager
+def reloaded(model: ShardedModel) -> Iterator[None]:
+    """A block with the state on the device, where it stays after an error. Collective."""
+    kinds = set() if model.is_closed else model.offloaded
+    if kinds:
+        reload_states(model)
+    yield
+    if kinds:
+        offload_states(model, kinds, model.pins_offloaded)
 
 
 def _move(

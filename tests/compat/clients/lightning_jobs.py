@@ -149,6 +149,8 @@ def fabric_loop(strategy, folder, resume=False):
         while state["epoch"] < 2:
             for rows in batches:
                 fabric.backward(loss := loss_of(model, rows))
+                if strategy == "ddp":  # What DeepSpeed does unless its config says otherwise.
+                    fabric.clip_gradients(model, optimizer, max_norm=1.0)
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()

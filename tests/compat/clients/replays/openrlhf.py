@@ -86,7 +86,6 @@ def train(folder, stage, output):
         torch.testing.assert_close(loss_of(frozen, 0), loss_of(actor, 0))
     for index in range(2):
         update(actor, index)
-    actor.reload_states()
     actor.save_checkpoint(output, tag="global_step2", client_state={"consumed_samples": 8})
     (output / "global_step2" / "metric.json").write_text("{}")
     dist.barrier()

@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 FRAMEWORKS := .venv-frameworks
+ADD := $(FRAMEWORKS)/bin/python -m pip install --quiet --no-deps --no-compile --requirement
 PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: install demo test test-frameworks lint gpu-check
@@ -26,13 +27,14 @@ test: $(INSTALLED)
 # LLaMA-Factory and ms-swift need an older transformers. All else, torch included, is borrowed from
 # $(VENV), less the optional packages that the older libraries would import and not fit.
 # LLaMA-Factory imports torchaudio without using it for text, and no build of that fits every torch.
-$(FRAMEWORKS)/.installed: requirements/frameworks.txt $(INSTALLED)
+$(FRAMEWORKS)/.installed: requirements/frameworks.txt requirements/ms-swift.txt $(INSTALLED)
 	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
 	mkdir $(FRAMEWORKS)/borrowed
 	ln -s "$$($(BIN)/python $(PACKAGES))"/* $(FRAMEWORKS)/borrowed
 	cd $(FRAMEWORKS)/borrowed && rm -f bitsandbytes* kernels* torchao* wandb* && touch torchaudio.py
 	echo "$(abspath $(FRAMEWORKS))/borrowed" > "$$($(FRAMEWORKS)/bin/python $(PACKAGES))/borrowed.pth"
-	$(FRAMEWORKS)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	$(ADD) requirements/frameworks.txt
+	$(ADD) requirements/ms-swift.txt --target $(FRAMEWORKS)/ms-swift
 	sed '1s|.*|#!$(abspath $(FRAMEWORKS))/bin/python|' $(BIN)/torchrun > $(FRAMEWORKS)/bin/torchrun
 	chmod +x $(FRAMEWORKS)/bin/torchrun
 	touch $@

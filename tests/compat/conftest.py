@@ -7,20 +7,19 @@ import sys
 import pytest
 import torch
 
-from tests.compat.environment import VARIABLES, switch_to_frameworks
+from tests.compat.environment import OFFLINE, switch_to_frameworks
 from tests.ranks import RankPool
 from zerocore.compat.alias import SHIM
 
 
-def caller(pools, key, has_frameworks=False):
+def caller(pools, key, prepare=lambda: None):
     """A function that calls one of tests/compat/clients/ on two ranks."""
 
     def become_deepspeed():
         sys.path.insert(0, str(SHIM))  # What the launcher's PYTHONPATH does.
-        if has_frameworks:
-            switch_to_frameworks()
+        prepare()
         torch.set_default_device(None)
-        os.environ.update(VARIABLES, LOCAL_WORLD_SIZE="2")
+        os.environ.update(OFFLINE, LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
 
     def call(function, *args, **kwargs):
         if key in pools and not pools[key].is_healthy:
@@ -47,12 +46,14 @@ def clients(_pools):
 
 
 @pytest.fixture(scope="module")
-def framework(_pools):
+def framework(_pools, request):
     """As `clients`, with the packages of requirements/frameworks.txt.
 
     Each test module gets new ranks, since these frameworks patch transformers as they are imported.
+    Its `FIRST_PATHS` go before those packages.
     """
-    yield caller(_pools, "framework", has_frameworks=True)
+    first_paths = getattr(request.module, "FIRST_PATHS", [])
+    yield caller(_pools, "framework", lambda: switch_to_frameworks(first_paths))
     with contextlib.suppress(KeyError):
         _pools.pop("framework").close()
 

@@ -1,5 +1,6 @@
 """Where other people's frameworks run: their own environment, and no network."""
 
+import os
 import site
 import sys
 import sysconfig
@@ -20,13 +21,16 @@ OFFLINE = {
     "WANDB_MODE": "disabled",
 }
 
-VARIABLES = OFFLINE | {"OMP_NUM_THREADS": "1", "DISABLE_VERSION_CHECK": "1"}  # See frameworks.txt.
+#: Or ms-swift's prepared datasets would pile up in the home folder.
+CACHES = dict.fromkeys(["HF_HOME", "MODELSCOPE_CACHE"], str(FRAMEWORKS / "cache"))
 
 
-def switch_to_frameworks():
+def switch_to_frameworks(first_paths):
     """Have this process, which has imported only torch, find what that environment's would."""
     assert (FRAMEWORKS / ".installed").exists(), "`make test-frameworks` installs the frameworks."
     sys.path.remove(sysconfig.get_path("purelib"))
     site.addsitedir(sysconfig.get_path("purelib", "venv", {"base": FRAMEWORKS}))
+    sys.path[:0] = map(str, first_paths)
+    os.environ.update(CACHES)
     for name in [name for name in sys.modules if name.partition(".")[0] == "dill"]:
         del sys.modules[name]  # torch has imported the other environment's release.

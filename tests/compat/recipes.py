@@ -10,7 +10,7 @@ import zerocore
 from safetensors.torch import load_file
 
 from tests.compat.configs import assert_same
-from tests.compat.environment import FRAMEWORKS, VARIABLES
+from tests.compat.environment import CACHES, FRAMEWORKS, OFFLINE
 from tests.launcher.running import free_port
 
 ON_CPU = zerocore.get_accelerator().name == "cpu"
@@ -65,7 +65,7 @@ def launch(folder, *command, **variables):
     variables |= {"PATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     result = subprocess.run(
         [sys.executable, "-m", "zerocore", "exec", "--", *map(str, command)],
-        env=os.environ | VARIABLES | variables,
+        env=os.environ | OFFLINE | CACHES | {"OMP_NUM_THREADS": "1"} | variables,
         cwd=folder,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -2,18 +2,24 @@
 
 import functools
 import json
+import os
 
 import pytest
 
 from tests.compat import recipes
+from tests.compat.environment import FRAMEWORKS
 from tests.compat.recipes import assert_same_outcome, phrases
 
 pytestmark = pytest.mark.frameworks
 
+FIRST_PATHS = [FRAMEWORKS / "ms-swift"]
+
+SAMPLING = {"num_generations": 2, "max_completion_length": 4, "reward_funcs": "token_sum"}
 RECIPES = {
     "sft": ("sft", {"tuner_type": "full"}),
     "lora": ("sft", {"tuner_type": "lora", "lora_dropout": 0}),
     "dpo": ("rlhf", {"tuner_type": "full", "rlhf_type": "dpo"}),
+    "grpo": ("rlhf", {"tuner_type": "full", "rlhf_type": "grpo", **SAMPLING}),
 }
 
 
@@ -77,6 +83,7 @@ def test_resuming(train, recipe):
 
 def test_the_command(train, job, tmp_path):
     command, flags, output = job("lora", "zero3")
-    printed = recipes.launch(tmp_path, "swift", command, *flags, NPROC_PER_NODE="2")
+    path = os.pathsep.join([*map(str, FIRST_PATHS), os.environ["PYTHONPATH"]])
+    printed = recipes.launch(tmp_path, "swift", command, *flags, NPROC_PER_NODE="2", PYTHONPATH=path)
     assert "`import deepspeed` gives zerocore" in printed
     assert_same_outcome(output, train("lora", None))

@@ -31,3 +31,13 @@ def test_the_same_losses_norms_and_weights(clients, models, under_ddp, trainer, 
     expected = under_ddp(script, models[head])
     assert min(expected[0]["grad_norm"]) > 0
     assert_same(clients(script, models[head], config), expected)
+
+
+@each_config("stage 3, backend")
+def test_generating_on_an_engine_without_an_optimizer(clients, llama, under_ddp, config):
+    script = "post_training.generate_without_an_optimizer"
+    for (actual, (on_entry, later)), (expected, _) in zip(
+        clients(script, llama, config), under_ddp(script, llama), strict=True
+    ):
+        assert_same(actual, expected)
+        assert on_entry > 0 and later == 0

@@ -1,11 +1,15 @@
 """Scripts that use TRL's trainers."""
 
+from unittest import mock
+
 import datasets
 import torch
 import transformers
 import trl
+from trl.models.utils import prepare_deepspeed, unwrap_model_for_generation
 
 from tests.compat.clients import common
+from zerocore.zero.bucket import Bucket
 
 
 def phrases(seed, count=16):
@@ -50,8 +54,7 @@ def dpo(folder, config):
     return finish(trainer, config, "rewards/margins")
 
 
-@common.script()
-def grpo(folder, config):
+def grpo_trainer(folder, config):
     """It samples from the model between steps, with all weights gathered."""
 
     def reward(completion_ids, **_):
@@ -63,4 +66,33 @@ def grpo(folder, config):
     data = datasets.Dataset.from_dict({"prompt": phrases(0)})
     trainer = trl.GRPOTrainer(reward_funcs=reward, args=args, train_dataset=data, **parts(folder))
     torch.manual_seed(trainer.accelerator.process_index)
-    return finish(trainer, config, "reward")
+    return trainer
+
+
+@common.script()
+def grpo(folder, config):
+    return finish(grpo_trainer(folder, config), config, "reward")
+
+
+@common.script()
+def generate_without_an_optimizer(folder, config):
+    """GRPO's evaluation, and a teacher's tokens with the all-gathers that they took."""
+    trainer = grpo_trainer(folder, config)
+    reward = trainer.evaluate(trainer.train_dataset)["eval_reward"]
+    accelerator, teacher = trainer.accelerator, common.load(folder).to(trainer.args.device)
+    if config:
+        teacher = prepare_deepspeed(teacher, accelerator)
+        for engine in (trainer.model_wrapped, teacher):
+            common.check_wrapper(engine, config)
+            assert engine.train_state.optimizer is None
+    rank, launch = accelerator.process_index, Bucket._launch_all_gather
+    prompt = torch.tensor([[2, 3, 4 + rank]], device=trainer.args.device)
+    with (
+        mock.patch.object(Bucket, "_launch_all_gather", autospec=True, side_effect=launch) as count,
+        unwrap_model_for_generation(teacher, accelerator) as model,
+    ):
+        before = count.call_count
+        tokens = model.generate(prompt, max_new_tokens=2 + 2 * rank, do_sample=False)
+        all_gathers = before, count.call_count - before
+    with torch.no_grad():
+        return (reward, tokens.cpu(), teacher(prompt).logits.cpu()), all_gathers

@@ -63,6 +63,7 @@ def token_rows(count, seed):
 @contextlib.contextmanager
 def script():
     """A block that, like a new process, finds nothing left of an earlier script."""
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # It outlasts ms-swift's job on one rank.
     with mock.patch.dict(os.environ):
         yield
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -104,6 +105,22 @@ def weights_of(model):
 
     with deepspeed.zero.GatheredParameters(model.parameters()):
         return {name: p.detach().float().cpu().clone() for name, p in model.named_parameters()}
+
+
+@contextlib.contextmanager
+def expecting_stage(stage):
+    """As `check_wrapper`, for a framework that keeps its trainer to itself. None stands for DDP."""
+    stages, initialize = [], zerocore.initialize
+
+    def note(*args, **kwargs):
+        results = initialize(*args, **kwargs)
+        if results[1] is not None:
+            stages.append(results[0].zero_optimization_stage())
+        return results
+
+    with mock.patch.object(zerocore, "initialize", note):
+        yield
+    assert set(stages) == {stage} - {None}, stages
 
 
 def check_wrapper(model, config):

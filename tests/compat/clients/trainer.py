@@ -100,6 +100,19 @@ def train_twice(folder, config, evaluates_first):
 
 
 @script()
+def load_with_other_sizes(folder, config, **options):
+    """The weights of a model whose saved vocabulary is smaller, or the error that it gives."""
+    args = arguments(config)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, vocab_size=40, **options)
+    except RuntimeError as error:
+        return str(error)
+    weights = common.weights_of(model)
+    transformers.Trainer(model, args, train_dataset=token_rows(20, seed=0)).train()
+    return weights
+
+
+@script()
 def resize_embeddings(folder, config):
     args = arguments(config)
     model = load(folder)

@@ -45,7 +45,7 @@ def batch_of(step, replica):
     generator = torch.Generator().manual_seed(10 * step + replica)
     tokens = torch.randint(1, VOCABULARY, (2, LENGTH), generator=generator, device="cpu")
     batch = {"input_ids": tokens, "labels": tokens.clone()}
-    batch["labels"][:, : 8 * replica] = -100  # So that some ranks have no label.
+    batch["labels"][:, : 8 * (replica % 2)] = -100  # So that some ranks have no label.
     if step % 3 == 1:
         rows = [[*range(7), *range(6)], [*range(3), *range(10)]]
         batch["position_ids"] = torch.tensor(rows, device="cpu")

@@ -135,7 +135,7 @@ def test_each_exchange_is_one_collective(ranks):
             loss = engine(**batch).loss
             with CommDebugMode() as mode:
                 engine.backward(loss)
-        all_reduces = mode.get_comm_counts()[torch.ops.c10d_functional.all_reduce]
+        all_reduces = sum(n for op, n in mode.get_comm_counts().items() if "all_reduce" in str(op))
         with job(make, 1, sequence=2) as engine:
             with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
                 llamas.train_step(engine, 0)

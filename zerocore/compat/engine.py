@@ -10,6 +10,7 @@ import zerocore
 from zerocore.compat import groups
 from zerocore.compat.logs import summary_shown_under_trainer
 from zerocore.compat.saved_weights import mark_saved_weights
+from zerocore.compat.sequence import serve_sequence_parallel_trainer
 from zerocore.compat.timers import SynchronizedWallClockTimer
 from zerocore.compat.trainer import survive_trainer
 
@@ -52,6 +53,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         timers=SynchronizedWallClockTimer(),
     )
     survive_trainer(engine)
+    serve_sequence_parallel_trainer(engine)
     groups.note_mesh(engine.train_state.mesh, engine.mpu)
     if optimizer is None and engine.zero_optimization_partition_weights():
         vars(engine)["optimizer"] = _ParameterOffload(engine.module)

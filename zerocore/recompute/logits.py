@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from zerocore.errors import UsageError
 from zerocore.log import warn_once
 from zerocore.recompute.tiles import on_tiles
-from zerocore.torch_internals import as_plain_tensors, tree_map_only
+from zerocore.torch_internals import as_plain_tensors, tree_map_only, wrapper_tensor
 from zerocore.zero.interception import member_name
 
 _METADATA = {
@@ -67,13 +67,19 @@ class _Logits(Tensor):
 
     @classmethod
     def of(cls, recipe: _Recipe) -> "_Logits":
-        # Code that gets past the interception must not see plausible values.
-        filler = recipe.sample * torch.nan
-        if filler.requires_grad:
-            filler.register_hook(_refuse_gradient)
-        logits = filler.expand(*recipe.hidden.shape[:-1], -1).as_subclass(cls)
+        sample = recipe.sample
+        shape = *recipe.hidden.shape[:-1], sample.shape[-1]
+        logits = wrapper_tensor(cls, shape, None, 0, sample.dtype, sample.device)
         logits.recipe = recipe
+        with as_plain_tensors():
+            if sample.requires_grad:
+                logits.requires_grad_().register_hook(_refuse_gradient)
         return logits
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda each: each.recipe.compute(), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,8 +95,7 @@ class _Logits(Tensor):
                 return func(logits, *others, **kwargs)
 
             return cls.of(replace(old, sample=step(old.sample), steps=(*old.steps, step)))
-        args, kwargs = tree_map_only(cls, lambda each: each.recipe.compute(), (args, kwargs))
-        return func(*args, **kwargs)
+        return cls.__torch_dispatch__(func, types, args, kwargs)
 
 
 @dataclass
@@ -194,6 +199,6 @@ def _versions(head: nn.Module) -> list[int]:
 
 def _refuse_gradient(gradient: Tensor) -> None:
     raise UsageError(
-        "An autograd Function has been given deferred logits, and has seen none of their values. "
+        "An autograd Function has been given deferred logits, which cannot pass its gradient on. "
         "Pass it `logits.clone()`, or remove sequence_tile_size."
     )

@@ -29,6 +29,7 @@ class UlyssesSPDataLoaderAdapter:
         self._rank, self._group, self._size = sp_rank, sp_group, sp_world_size
         self._batches: Iterator[Any] | None = None
         self._waiting: deque[Any] = deque()
+        self._to_skip = 0
 
     def __len__(self) -> int:
         return len(self.dl) * self._size
@@ -37,12 +38,24 @@ class UlyssesSPDataLoaderAdapter:
         return self
 
     def __next__(self) -> Batch:
-        if not self._waiting:
-            self._fetch()
-        if not self._waiting:
-            self._batches = None
-            raise StopIteration
-        return cut(self._waiting.popleft(), self._rank, self._size)
+        count, self._to_skip = self._to_skip + 1, 0
+        for _ in range(count):
+            if not self._waiting:
+                self._fetch()
+            if not self._waiting:
+                self._batches = None
+                raise StopIteration
+            batch = self._waiting.popleft()
+        return cut(batch, self._rank, self._size)
+
+    def skip(self, count: int) -> None:
+        """Leave out the next so many batches, as a resumed run does."""
+        self._to_skip = count
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Trainer tells it the epoch."""
+        return getattr(self.dl, "batch_sampler", None)
 
     def set_epoch(self, epoch: int) -> None:
         """For a loader that shuffles by it."""

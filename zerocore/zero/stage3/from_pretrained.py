@@ -24,10 +24,14 @@ def mend_from_pretrained() -> None:
     """Wrap the two functions, once, if the script has imported them."""
     if modeling := sys.modules.get("transformers.modeling_utils"):
         wrap_once(modeling, "_load_state_dict_into_zero3_model", _load)
-        wrap_once(getattr(modeling, "PreTrainedModel", None), "_initialize_missing_keys", _with_shapes)
+        wrap_once(
+            getattr(modeling, "PreTrainedModel", None), "_initialize_missing_keys", _with_shapes
+        )
 
 
-def _load(usual: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    usual: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Load, but count parameters of another shape as missing if the script has asked for that."""
     options = args[0] if args else kwargs.get("load_config")
     if not hasattr(options, "ignore_mismatched_sizes"):

@@ -214,9 +214,10 @@ def test_the_planner_counts_each_kind(tmp_path):
     whole = plan("2GiB")
     assert not whole.fits
     assert "sequence_tile_size" in whole.remedies[0].changes
-    assert any("sp_size=2" in note for note in whole.notes)
-    half = plan(sequence_parallel_size=2).device
-    assert half.activations == pytest.approx(whole.device.activations / 2, rel=0.05)
+    assert any("sp_size=4" in note for note in whole.notes)
+    half = plan("2GiB", sequence_parallel_size=2)
+    assert not half.fits
+    assert half.device.activations == pytest.approx(whole.device.activations / 2, rel=0.05)
     split = plan(tensor_parallel={"autotp_size": 2})
     assert split.activations_after_forward < whole.activations_after_forward
     replicas = plan(zero_optimization={"stage": 3, "mics_shard_size": 2}).device

@@ -7,6 +7,7 @@ remembers the hidden states. That also remembers element-wise steps, such as sof
 function then computes it tile by tile. Any other use computes all of it, so results never change.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -69,7 +70,8 @@ class _Logits(Tensor):
     def of(cls, recipe: _Recipe) -> "_Logits":
         sample = recipe.sample
         shape = *recipe.hidden.shape[:-1], sample.shape[-1]
-        logits = wrapper_tensor(cls, shape, None, 0, sample.dtype, sample.device)
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        logits = wrapper_tensor(cls, shape, strides, 0, sample.dtype, sample.device)
         logits.recipe = recipe
         with as_plain_tensors():
             if sample.requires_grad:

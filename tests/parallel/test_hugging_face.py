@@ -1,6 +1,7 @@
 """Sequence and tensor parallelism, and tiling, on four ranks against one process."""
 
 import functools
+import runpy
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -222,3 +223,13 @@ def test_the_planner_counts_each_kind(tmp_path):
     assert split.activations_after_forward < whole.activations_after_forward
     replicas = plan(zero_optimization={"stage": 3, "mics_shard_size": 2}).device
     assert replicas.optimizer == pytest.approx(2 * whole.device.optimizer, rel=0.01)
+
+
+def test_the_example_learns(ranks):
+    example = Path(__file__).parents[2] / "examples/long_context.py"
+
+    def train():
+        return runpy.run_path(str(example))["main"](["--tokens", "65", "--steps", "12"])
+
+    losses = ranks(4).run(train)[0]
+    assert len(losses) == 12 and max(losses[-3:]) < losses[0]

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         help="an argument of forward for one sample, as in input_ids=512 or 3x224x224; repeat it",
     )
     add("--config", help="the JSON config; by default stage 0 in fp32")
-    add("--ranks", type=int, default=1, metavar="N", help="data-parallel ranks in all (default 1)")
+    add("--ranks", type=int, default=1, metavar="N", help="ranks in all (default 1)")
     add("--ranks-per-host", type=int, metavar="N", help="by default all are on one host")
     add("--device", choices=["gpu", "cpu"], help="what to plan for; by default this machine's kind")
     add("--device-memory", metavar="SIZE", help="of each device, as in 16GiB; needed for a verdict")

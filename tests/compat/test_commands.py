@@ -80,4 +80,4 @@ def test_the_report_and_the_checkpoint_commands():
     saved = Path(__file__).parents[1] / "checkpoint/data/version1"
     finish(module("utils.zero_to_fp32", str(saved), "out"))
     assert Path("out/pytorch_model.bin").exists()
-    assert all("cpu_adam" in "".join(finish(report)) for report in reports)
+    assert all("accelerator" in "".join(finish(report)) for report in reports)

@@ -34,4 +34,5 @@ class FusedLambBuilder(_Absent):
 def __getattr__(name: str) -> Any:
     if name != "compatible_ops":  # Made on request, since it asks the device.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return {each.NAME: each().is_compatible() for each in (*_Absent.__subclasses__(), *OP_BUILDERS)}
+    builders: list[Any] = [*_Absent.__subclasses__(), *OP_BUILDERS]
+    return {each.NAME: each().is_compatible() for each in builders}

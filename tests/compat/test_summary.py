@@ -14,6 +14,5 @@ CONFIG = {
 def test_trainer_shows_the_start_up_summary_unless_it_is_told_to_be_quiet(clients, llama):
     (lines, level), (others, _) = clients("summary.lines_at", "passive", llama, CONFIG)
     assert "stage 2 on 2" in lines[0] and level == logging.WARNING and others == []
-    assert lines[-1].startswith("optimizer: ") and "no schedule" not in lines[-1]
-    assert "schedule" in lines[-1] or "LambdaLR" in lines[-1]
+    assert lines[-1] == "optimizer: fused AdamW, clipping at 1"  # Trainer's schedule comes later.
     assert clients("summary.lines_at", "error", llama, CONFIG)[0] == ([], logging.ERROR)

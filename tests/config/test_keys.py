@@ -149,7 +149,7 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         ({"fp16": True}, "fp16 = true: Use a section"),
         ({"bfloat16": {"enabled": "maybe"}}, 'bfloat16.enabled = "maybe": Use true or false.'),
         ('{"fp16": {\n"enabled": True,\n}}', "is read as text up to the end of its line"),
-        ({"fp16": {"loss_scale_window": 0}}, "fp16.loss_scale_window = 0: Use a whole number"),
+        ({"fp16": {"loss_scale_window": -1}}, "fp16.loss_scale_window = -1: Use a whole number"),
         ({"torch_autocast": {"dtype": "fp32"}}, 'dtype = "fp32": Use "fp16" or "bf16".'),
         ({"optimizer": {"params": {"lr": 1}}}, "optimizer.type: It is needed"),
         (adam(betas=[0.9, 1]), "optimizer.params.betas = [0.9, 1]: Use two numbers"),
@@ -260,7 +260,7 @@ def test_what_deepspeed_trains_with_is_accepted():
     zeros = {"min_loss_scale": 0, "loss_scale_window": 0}
     for fp16 in ({"enabled": False}, {"enabled": True, "loss_scale": 128}):
         assert load_config({"fp16": fp16 | zeros}).fp16.min_loss_scale == 0
-    with pytest.raises(ConfigError, match=r"(?s)loss_scale_window = 0: A dynamic.*min_loss_scale"):
+    with pytest.raises(ConfigError, match=r"(?s)min_loss_scale = 0: A dynamic.*loss_scale_window"):
         load_config({"fp16": {"enabled": True} | zeros})
     flags = {"gradient_clipping": True, "flops_profiler": True, "comms_logger": False}
     config = load_config({"strict": True, **flags, **zero(grad_hooks=False)})

@@ -117,3 +117,14 @@ def test_only_a_step_that_reports_reads_the_loss_or_meets_the_ranks(ranks):
         return costs(), costs(steps_per_print=2), costs(steps_per_print=1)
 
     assert ranks(2).run(run) == [((0, 0), (0, 0), (1, 1))] * 2
+
+
+def test_the_summary_names_a_schedule_that_the_script_keeps_to_itself(ranks):
+    def scheduled(parameters):
+        return torch.optim.lr_scheduler.StepLR(sgd(parameters), 1).optimizer
+
+    def run():
+        with logged(logging.INFO) as lines, engine_for(seeded(Net), config_for(1), scheduled):
+            return lines[-1:]
+
+    assert ranks(2).run(run) == [["optimizer: SGD, the script's own schedule, clipping at 1"], []]

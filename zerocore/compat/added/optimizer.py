@@ -1,6 +1,7 @@
 """The names of the returned optimizer, of its loss scaler, and of the schedules."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ def _bounds(name: str) -> property:
     return property(get, lambda schedule, rates: setattr(schedule, name, rates))
 
 
-SCHEDULE_NAMES = {
+SCHEDULE_NAMES: dict[type, Mapping[str, Any]] = {
     WarmupLR: {"min_lrs": _bounds("warmup_min_lr"), "max_lrs": _bounds("warmup_max_lr")},
     OneCycle: {"min_lrs": _bounds("cycle_min_lr"), "max_lrs": _bounds("cycle_max_lr")},
 }

@@ -6,9 +6,9 @@ import random
 import subprocess
 import sys
 
-import zerocore
 from safetensors.torch import load_file
 
+import zerocore
 from tests.compat.configs import assert_same
 from tests.compat.environment import CACHES, FRAMEWORKS, OFFLINE
 from tests.launcher.running import free_port
@@ -37,7 +37,9 @@ SETTINGS = {
 def phrases(seed, count=32):
     """Phrases of several lengths, in the words of the tiny model's tokenizer."""
     draw = random.Random(seed)
-    return [" ".join(f"w{draw.randrange(30)}" for _ in range(3 + i % 4)) + " " for i in range(count)]
+    return [
+        " ".join(f"w{draw.randrange(30)}" for _ in range(3 + i % 4)) + " " for i in range(count)
+    ]
 
 
 def write_json(path, content):

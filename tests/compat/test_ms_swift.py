@@ -84,6 +84,8 @@ def test_resuming(train, recipe):
 def test_the_command(train, job, tmp_path):
     command, flags, output = job("lora", "zero3")
     path = os.pathsep.join([*map(str, FIRST_PATHS), os.environ["PYTHONPATH"]])
-    printed = recipes.launch(tmp_path, "swift", command, *flags, NPROC_PER_NODE="2", PYTHONPATH=path)
+    printed = recipes.launch(
+        tmp_path, "swift", command, *flags, NPROC_PER_NODE="2", PYTHONPATH=path
+    )
     assert "`import deepspeed` gives zerocore" in printed
     assert_same_outcome(output, train("lora", None))

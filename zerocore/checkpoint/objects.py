@@ -38,7 +38,8 @@ def decode(encoding: str, data: memoryview, name: str, device: torch.device, tru
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{name} holds {_untrusted_names(data)}, which only running pickled code can rebuild. "
-            "If you trust whoever wrote the checkpoint, pass trust_pickles=True to load_checkpoint."
+            "If you trust whoever wrote the checkpoint, pass trust_pickles=True to "
+            "load_checkpoint, or allow those classes with torch.serialization.add_safe_globals."
         ) from error
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CheckpointError(f"{name} is damaged: {error}. Load another tag.") from error

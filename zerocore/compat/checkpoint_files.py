@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from zerocore.checkpoint.folder import Folder
-from zerocore.checkpoint.manifest import MANIFEST
+from zerocore.checkpoint.manifest import MANIFEST, Record
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.tensors import as_bytes
 
@@ -31,18 +31,20 @@ def get_optim_files(checkpoint_dir: Folder) -> list[str]:
 def get_model_state_file(checkpoint_dir: Folder, zero_stage: int) -> str:
     """A file with the first rank's client state at its top level, and no weights."""
     reader = _open(checkpoint_dir)
-    record = next(
-        record
-        for record in reader.manifest.records
-        if (record.kind, record.name, record.part) == ("object", "client_state", 0)
-        and 0 in (record.owners or [0])
-    )
+    record = next(filter(_is_client_state, reader.manifest.records), None)
     path = _temporary("model_states.pt")
-    if record.arrays["value"].dtype == "torch":  # As it is: the caller decides on trusting pickles.
+    if record is None:
+        torch.save({}, path)
+    elif record.arrays["value"].dtype == "torch":  # As it is: trusting it is up to the caller.
         path.write_bytes(as_bytes(reader.read(record)))
     else:
         torch.save(reader.read_object(record), path)
     return str(path)
+
+
+def _is_client_state(record: Record) -> bool:
+    is_first_ranks = record.part == 0 and 0 in (record.owners or [0])
+    return (record.kind, record.name) == ("object", "client_state") and is_first_ranks
 
 
 def _open(checkpoint_dir: Folder) -> Reader:

@@ -105,11 +105,12 @@ def trainer_for(strategy, folder, **changes):
 
 
 def fit(strategy, folder, resume=None, **changes):
-    """Fit, validate, and validate again with the weights of the first epoch."""
+    """Validate, fit, and validate with the weights of the last epoch and of the first."""
     with script(strategy), torch.serialization.safe_globals([Settings]):
         model, trainer = Model(Settings()), trainer_for(strategy, folder, **changes)
+        before = trainer.validate(model, loader(), verbose=False)
         trainer.fit(model, loader(), loader(), ckpt_path=resume)
-        result = {"losses": model.losses, "weights": common.weights_of(model)}
+        result = {"before": before, "losses": model.losses, "weights": common.weights_of(model)}
         result["last"] = trainer.validate(model, loader(), verbose=False)
         first = resume or folder / "epoch=0.ckpt"
         result["first"] = trainer.validate(model, loader(), ckpt_path=first, verbose=False)

@@ -16,20 +16,37 @@ from torch import nn
 
 from zerocore.log import is_first_rank, logger
 from zerocore.parallel.mesh import world_control
-from zerocore.wrapping import wrap_once
 from zerocore.zero.stage3.sharded_param import drop_stand_in, is_sharded, set_stand_in
 
 
 def mend_from_pretrained() -> None:
     """Wrap the two functions, once, if the script has imported them."""
     if modeling := sys.modules.get("transformers.modeling_utils"):
-        wrap_once(modeling, "_load_state_dict_into_zero3_model", _load)
-        wrap_once(getattr(modeling, "PreTrainedModel", None), "_initialize_missing_keys", _with_shapes)
+        _wrap_once(modeling, "_load_state_dict_into_zero3_model", _load)
+        _wrap_once(
+            getattr(modeling, "PreTrainedModel", None), "_initialize_missing_keys", _with_shapes
+        )
 
 
-def _load(usual: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
+def _wrap_once(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Have calls of the owner's function go to `wrapper`, with that function as first argument."""
+    usual = getattr(owner, name, None)
+    if usual is None or hasattr(usual, "_zerocore_wraps"):
+        return
+
+    @functools.wraps(usual)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(usual, *args, **kwargs)
+
+    vars(wrapped)["_zerocore_wraps"] = True
+    setattr(owner, name, wrapped)
+
+
+def _load(
+    usual: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Load, but count parameters of another shape as missing if the script has asked for that."""
-    options = args[0] if args else kwargs.get("load_config")
+    options: Any = args[0] if args else kwargs.get("load_config")
     if not hasattr(options, "ignore_mismatched_sizes"):
         return usual(model, state, *args, **kwargs)
     skipped: list[str] = []

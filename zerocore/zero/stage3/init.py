@@ -23,8 +23,8 @@ from zerocore.zero.bucket import Bucket, BucketKey
 from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.params import ParamInfo, lookup
 from zerocore.zero.plan import BucketPlan, declare_param, weight_dtype
-from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
 from zerocore.zero.stage3.from_pretrained import mend_from_pretrained
+from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
 from zerocore.zero.store import PARAM
 
 _open: list["Init"] = []

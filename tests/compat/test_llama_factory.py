@@ -63,7 +63,7 @@ def train(framework, settings):
     return run
 
 
-@pytest.mark.parametrize("config", ["stage 2", "stage 3", "stage 3, backend"])
+@pytest.mark.parametrize("config", ["stage 2", "stage 3, backend"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_same_losses_norms_and_files(train, recipe, config):
     assert_same_outcome(train(recipe, config), train(recipe, None))

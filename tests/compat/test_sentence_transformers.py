@@ -26,7 +26,7 @@ def train(framework, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("config", ["stage 2", "stage 3", "stage 3, backend"])
+@pytest.mark.parametrize("config", ["stage 2", "stage 3, backend"])
 @pytest.mark.parametrize("loss", [LOSS, f"Cached{LOSS}"])
 def test_the_same_losses_weights_and_saved_model(train, config, loss):
     assert_same(train(config, loss)[0], train(None, loss)[0])

@@ -64,7 +64,7 @@ _LION = _from("optim.lion", FusedLion="Lion", DeepSpeedCPULion="Lion")
 
 _PIPELINE = _from("compat.refused", "PipelineModule", "LayerSpec", "TiedLayerSpec")
 _PIPELINE_ENGINE = _from("compat.refused", "PipelineEngine")
-_ZERO = _from("compat.refused", "MiCS_Init", "TiledLinear")
+_ZERO = _from("compat.refused", "TiledLinear")
 _OFFLOAD = _from("zero.store", "OffloadStateTypeEnum") | _from(
     "compat.config", "OffloadDeviceEnum", "DeepSpeedZeroOffloadOptimizerConfig",
     "DeepSpeedZeroOffloadParamConfig",

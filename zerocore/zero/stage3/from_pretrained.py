@@ -33,11 +33,15 @@ def _load(
     usual: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Load, but count parameters of another shape as missing if the script has asked for that."""
-    options = args[0] if args else kwargs.get("load_config")
+    options: Any = args[0] if args else kwargs.get("load_config")
     if not hasattr(options, "ignore_mismatched_sizes"):
         return usual(model, state, *args, **kwargs)
     skipped: list[str] = []
     with ExitStack() as hooks:
+        # It refuses tensor parallelism, which here begins only in `initialize`.
+        config = sys.modules[usual.__module__].deepspeed_config() or {}
+        if "tensor_parallel" in config:
+            hooks.callback(config.update, tensor_parallel=config.pop("tensor_parallel"))
         for module in model.modules() if options.ignore_mismatched_sizes else ():
             skip = functools.partial(_skip_mismatches, skipped)
             hooks.enter_context(module.register_load_state_dict_pre_hook(skip))

@@ -24,10 +24,8 @@ CONFIG = {
 
 
 def sample(tokens: int, seed: int) -> dict[str, torch.Tensor]:
-    """A short phrase, over and over. Only the second half counts in the loss."""
-    generator = torch.Generator().manual_seed(seed)
-    phrase = torch.randint(VOCABULARY // 2, (8,), generator=generator)
-    ids = phrase[torch.arange(tokens) % len(phrase)][None]
+    """Counting in a circle. As with a prompt, the first half is not in the loss."""
+    ids = (torch.arange(tokens)[None] + 13 * seed) % VOCABULARY
     return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(tokens) < tokens // 2, -100)}
 
 

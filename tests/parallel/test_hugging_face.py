@@ -208,15 +208,16 @@ def test_the_planner_counts_each_kind(tmp_path):
 
     def plan(memory=None, **keys):
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}} | keys
+        config["bf16"] = {"enabled": True}
         inputs = {"input_ids": 8192, "labels": 8192}
         options = {"ranks": 4, "device": "gpu", "device_memory": memory}
         return zerocore.memory.plan(Path(tmp_path), inputs, config, **options)
 
-    whole = plan("2GiB")
+    whole = plan("1.5GiB")
     assert not whole.fits
     assert "sequence_tile_size" in whole.remedies[0].changes
     assert any("sp_size=4" in note for note in whole.notes)
-    half = plan("2GiB", sequence_parallel_size=2)
+    half = plan("1.5GiB", sequence_parallel_size=2)
     assert not half.fits
     assert half.device.activations == pytest.approx(whole.device.activations / 2, rel=0.05)
     split = plan(tensor_parallel={"autotp_size": 2})
@@ -232,4 +233,4 @@ def test_the_example_learns(ranks):
         return runpy.run_path(str(example))["main"](["--tokens", "65", "--steps", "12"])
 
     losses = ranks(4).run(train)[0]
-    assert len(losses) == 12 and max(losses[-3:]) < losses[0]
+    assert len(losses) == 12 and losses[-1] < losses[0] / 2

@@ -18,9 +18,9 @@ WAIT_NAMES = {
     "result",
     "synchronize",
     "wait",
-    "wait_event",
     "wait_for_bucket",
     "wait_for_downloads",
+    "wait_for_result",
     "wait_for_unshard",
     "wait_for_uploads",
     "wait_for_worker",
@@ -35,9 +35,11 @@ NOT_FOR_TENSORS = {
     "zero/grads/stand_in.py": "",  # A collective of the script's own.
     "comm/gloo.py": "work.wait",  # CPU ranks only.
     "comm/gloo_setup.py": "",  # The store, and greetings between hosts.
+    "checkpoint/background.py": "self._has_ended",  # Files.
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
+    "optim/zenflow/optimizer.py": "worker.wait([worker.last",  # It bounds the device's.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.

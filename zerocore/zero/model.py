@@ -29,6 +29,7 @@ from zerocore.zero.describe import ParamGroups
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.grads.reducer import LossScale, Reducer
 from zerocore.zero.handover import Saved, restore_state, save_state
+from zerocore.zero.numa import bind_to_device
 from zerocore.zero.optimizer import OptimizerFactory, ShardOptimizer
 from zerocore.zero.overlap import ParamAllGather
 from zerocore.zero.params import Fragment, ParamInfo
@@ -77,6 +78,7 @@ class ShardedModel:
         self._attachments = ExitStack()
 
         control = world_control("initialize")
+        bind_to_device(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
         self._build(plan_model(self, control), control.call)
         control.run(self._compile_kernels)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zerocore.accelerator import get_accelerator
 from zerocore.config.zero import ZenFlowConfig
 from zerocore.errors import ZerocoreError
 from zerocore.log import logger
@@ -17,11 +18,12 @@ from zerocore.op_builder import AdamSettings
 from zerocore.optim.adam import adam_settings
 from zerocore.optim.zenflow.host_side import HostSide
 from zerocore.optim.zenflow.pending import PendingUpdates, Settings
+from zerocore.optim.zenflow.reselection import select
 from zerocore.optim.zenflow.schedule import LONGEST_AUTO_WINDOW, Position, steps_between_selections
 from zerocore.optim.zenflow.selection import Selection, column_scores
 from zerocore.optim.zenflow.split import Split
-from zerocore.optim.zenflow.staging import Staging
 from zerocore.optim.zenflow.state_dict import StateDicts, add_change
+from zerocore.optim.zenflow.window import Window
 from zerocore.optim.zenflow.worker import Worker
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.model import ShardedModel
@@ -45,10 +47,8 @@ class ZenFlow(ShardOptimizer):
         self.config, self.worker = config, worker
         self.selection_interval = steps_between_selections(config, steps_per_epoch)
         self.position = Position()
-        self._staging = Staging(model.config.zero_optimization.offload_optimizer.pin_memory)
         self._splits: dict[Bucket, Split] = {
-            bucket: Split(bucket, worker, self._staging, config.offload)
-            for bucket in model.trained_buckets
+            bucket: Split(bucket, worker, config.offload) for bucket in model.trained_buckets
         }
         self._overwritten: set[Fragment] = set()
         self._pending = PendingUpdates(
@@ -84,11 +84,28 @@ class ZenFlow(ShardOptimizer):
             device.step(settings, multiplier)
         if closes:
             self._land_result()
-        for device, host in reversed(sides):  # In the order in which backward will want them back.
+        for device, _ in sides:
             device.finish_step()
-            host.add_gradient(multiplier)
+        self._add_gradients([host for _, host in sides], multiplier, closes)
         if closes:
             self._close_window(settings, wait=is_warming_up or not self.config.overlap_step)
+
+    def _add_gradients(self, hosts: Sequence[HostSide], multiplier: float, closes: bool) -> None:
+        """The device is idle until `step` returns, so even the copies are queued by the worker."""
+        worker, ready = self.worker, get_accelerator().current_stream().record_event()
+        is_urgent = closes or self.model.has_step_hooks  # A hook may edit the gradient.
+        additions = [host.take_gradient(multiplier, ready, is_urgent) for host in hosts]
+
+        def add_up() -> None:
+            for each in additions:
+                each.fetch()
+            for each in additions:
+                each.add()
+
+        worker.wait([worker.last_addition])  # Or gradients could pile up on the device.
+        job = worker.add_up(add_up)
+        if self.model.has_step_hooks:
+            worker.wait([job])
 
     def flush(self) -> None:
         if self.model.is_closed or not self._has_pending_work():
@@ -112,7 +129,7 @@ class ZenFlow(ShardOptimizer):
         if not self._is_pending(fragment):
             return None
         master, split = self.snapshot(fragment).master, self._splits[fragment.bucket]
-        before, after = split.preview(fragment, self._settings(), self.position.window_length)
+        before, after = split.preview(fragment, self._window(self._settings()))
         return torch.where(before == after, master, after)
 
     def with_pending(self, fragment: Fragment, weights: torch.Tensor) -> torch.Tensor:
@@ -157,19 +174,16 @@ class ZenFlow(ShardOptimizer):
         with self._changing_state():
             for split in self._splits.values():
                 split.make_whole()
-        self._staging.release()
 
     def other_tensors(self) -> Iterator[tuple[Category, Tier, torch.Tensor]]:
         for split in self._splits.values():
             yield from (("optimizer", *each) for each in split.selected_tensors())
-        yield from (("buffers", *each) for each in self._staging.tensors())
 
     def close(self) -> None:
         with self.model.order.lock:
             self._pending.close()
             self._splits.clear()
         self.state_dicts.close()
-        self._staging.release()
 
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
@@ -191,11 +205,14 @@ class ZenFlow(ShardOptimizer):
         split, plan = self._splits[bucket], bucket.plan
         rows = torch.zeros(2, plan.optimizer_numel, dtype=plan.dtype, device="cpu")
         for each in bucket.fragments:
-            rows[:, each.in_shard] = split.preview(each, settings, self.position.window_length)
+            rows[:, each.in_shard] = split.preview(each, self._window(settings))
         return rows if self.worker.failure is None else None
 
     def _settings(self) -> Settings:
         return tuple(adam_settings(group) for group in self.source.param_groups)
+
+    def _window(self, settings: Sequence[AdamSettings]) -> Window:
+        return Window(settings, self.position.window_length, self.config.compensate_interval)
 
     def _scores(self, multiplier: float) -> dict[Selection, torch.Tensor]:
         splits = sorted(self._splits.values(), key=lambda split: split.bucket.key)
@@ -205,10 +222,9 @@ class ZenFlow(ShardOptimizer):
     def _select(
         self, scores: dict[Selection, torch.Tensor], settings: Sequence[AdamSettings]
     ) -> None:
-        for selection, own in scores.items():
-            fragment, ratio = selection.fragment, self.config.topk_ratio
-            group_settings = settings[fragment.info.group_index or 0]
-            self._splits[fragment.bucket].select(fragment.index, own, ratio, group_settings)
+        for split in self._splits.values():
+            own = [scores[each] for each in split.selections]
+            select(split, own, self.config.topk_ratio, settings)
         self.position.next_selection = self.position.steps + self.selection_interval
 
     def _vote(self, scores: dict[Selection, torch.Tensor]) -> bool:
@@ -217,9 +233,8 @@ class ZenFlow(ShardOptimizer):
         for selection, own in scores.items():
             if selection.has_selected and selection.has_rest:
                 selection.note_norms(own)
-                fragment = (
-                    selection.fragment
-                )  # Each rank that holds a matrix casts a part of its vote.
+                fragment = selection.fragment
+                # Each rank that holds a matrix casts a part of its vote.
                 weight = Fraction(1, fragment.bucket.group.size * fragment.copies)
                 voters += weight
                 ayes += weight * selection.votes(self.position.window_length)
@@ -233,6 +248,8 @@ class ZenFlow(ShardOptimizer):
 
     def _land_everything(self, settings: Sequence[AdamSettings]) -> None:
         if self._has_pending_work():
+            for split in self._splits.values():
+                split.pack().host.wait_for_worker()
             self._land_result()
             self._close_window(settings, wait=True)
 
@@ -246,8 +263,8 @@ class ZenFlow(ShardOptimizer):
             host.install()
 
     def _close_window(self, settings: Sequence[AdamSettings], wait: bool) -> None:
-        for split in reversed(self._splits.values()):
-            split.pack().host.start_update(settings, self.position.window_length)
+        for split in self._splits.values():
+            split.pack().host.start_update(self._window(settings))
         self.position.window_length, self.position.has_pending_result = 0, not wait
         for host in self._wait_for_hosts() if wait else ():
             host.install()
@@ -255,7 +272,7 @@ class ZenFlow(ShardOptimizer):
     def _wait_for_hosts(self) -> list[HostSide]:
         hosts = [split.pack().host for split in self._splits.values()]
         for host in hosts:
-            host.wait()
+            host.wait_for_result()
         self._check_worker()
         return hosts
 

@@ -59,16 +59,17 @@ class Worker:
 
     def __init__(self) -> None:
         self.failure: Exception | None = None
+        self.last_addition: Job | None = None  # If that may still be running.
 
     def add_up(self, work: Callable[[], None]) -> Job:
         """Start a job that fetches gradients. These run in order."""
         job = Job()
-        self._run(work)
+        self.run(work)
         job.set_result(None)
         return job
 
     def update(self, work: Callable[[], None]) -> Job:
-        """Start a job that steps the optimizer. These run in order too."""
+        """Start a job that steps the optimizer. These run in order too, and after those."""
         return self.add_up(work)
 
     def wait(self, jobs: Iterable[Job | None]) -> None:
@@ -79,7 +80,8 @@ class Worker:
     def close(self) -> None:
         """Finish the jobs that were started."""
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def run(self, work: Callable[[], None]) -> None:
+        """Do a job on the calling thread."""
         if self.failure is None:
             try:
                 work()
@@ -90,6 +92,7 @@ class Worker:
 class BackgroundWorker(Worker):
     """Two threads, since gradients must keep arriving during an update that takes several steps.
 
+    An update starts only when there is nothing to add, which the next step would wait for.
     Making one is collective. It confines the calling thread to training's cores until `close`.
     """
 
@@ -116,10 +119,15 @@ class BackgroundWorker(Worker):
         training.take()
 
     def add_up(self, work: Callable[[], None]) -> Job:
-        return self._adding.submit(self._run, work)
+        self.last_addition = self._adding.submit(self.run, work)
+        return self.last_addition
 
     def update(self, work: Callable[[], None]) -> Job:
-        return self._updating.submit(self._run, work)
+        def after_additions() -> None:
+            self.wait([self.last_addition])
+            work()
+
+        return self._updating.submit(self.run, after_additions)
 
     def close(self) -> None:
         self._adding.shutdown()

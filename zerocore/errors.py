@@ -29,5 +29,9 @@ class CheckpointError(ZerocoreError):
     """A checkpoint cannot be written, or what was read is damaged or does not fit the engine."""
 
 
+class DiskError(ZerocoreError):
+    """The disk that state is offloaded to has no room for it, or has failed."""
+
+
 class NonFiniteGradientError(ZerocoreError):
     """Gradients stay Inf or NaN, so training cannot go on."""

@@ -11,6 +11,7 @@ from zerocore.step.loss_scale import LossScaler
 from zerocore.step.norm import global_norm
 from zerocore.step.overflow import Precision, Verdict, overflow_policy
 from zerocore.step.skips import SkipWatch
+from zerocore.zero.disk.agreement import failing_together
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
@@ -72,7 +73,8 @@ class TrainState:
             self.skip_watch.observe(verdict, self.model, self.global_steps)
             if verdict.apply:
                 with stepping(self.optimizer, verdict.multiplier):
-                    self.optimizer.update(verdict.multiplier)
+                    with failing_together(self.mesh.control("step"), self.model.uses_disk):
+                        self.optimizer.update(verdict.multiplier)
                     self.model.note_update(self.model.used_fragments())
                     self.model.all_gather_params("step", overlap=True)
         except (KeyboardInterrupt, SystemExit):

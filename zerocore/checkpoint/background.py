@@ -21,6 +21,13 @@ class SaveHandle:
         # Python waits for a thread that is no daemon before it exits.
         threading.Thread(target=self._run, args=(save,), daemon=False).start()
 
+    @classmethod
+    def finished(cls) -> "SaveHandle":
+        """That of a save which had to be made in the foreground."""
+        handle = cls(lambda: None)
+        handle.wait()
+        return handle
+
     def done(self) -> bool:
         """Whether the save has been published, or has failed."""
         return self._has_ended.is_set()

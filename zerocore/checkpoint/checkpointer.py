@@ -17,9 +17,10 @@ from zerocore.checkpoint.progress import place_in_job, position_of
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.checkpoint.under_way import saving
+from zerocore.checkpoint.writer import Slice
 from zerocore.comm.control import Control
 from zerocore.comm.world import Ranks
-from zerocore.errors import CheckpointError, RankMismatchError, UsageError
+from zerocore.errors import CheckpointError, DiskError, RankMismatchError, UsageError
 from zerocore.interrupts import interrupts
 from zerocore.log import is_first_rank, logger, warn_once
 from zerocore.train_state import TrainState
@@ -83,7 +84,13 @@ class Checkpointer:
         if not async_save:
             commit(control, destination, slices)
             return True
-        copies = control.run(lambda: [each.copied() for each in reversed(list(slices))])
+        live = control.run(lambda: list(slices))
+        copies = control.run(lambda: _copies(live))
+        if model.uses_disk and control.max(copies is None):
+            del copies
+            commit(control, destination, live)
+            return SaveHandle.finished()
+        assert copies is not None
         self._background = aside = self._background or control.for_background_threads()
         freed_as_written = (copies.pop() for _ in range(len(copies)))
         self._running_save = SaveHandle(lambda: commit(aside, destination, freed_as_written))
@@ -160,6 +167,7 @@ class Checkpointer:
         return control
 
     def _check_whole(self) -> None:
+        self._model.check_disk()
         if self._run.is_half_updated:
             raise CheckpointError(
                 "An interrupt has cut an update short, so only some weights have it. Resume from "
@@ -234,6 +242,15 @@ def _share_folders(control: Control, root: Path, is_node_local: bool) -> tuple[R
     if not is_node_local and len(here) < len(places) and is_first_rank():
         warn_once("The ranks save to different folders. Copy all of them into one before a load.")
     return here if is_node_local else tuple(places), here
+
+
+def _copies(slices: list[Slice]) -> list[Slice] | None:
+    """In reverse. None if those on the disk have no room there."""
+    try:
+        return [each.copied() for each in reversed(slices)]
+    except DiskError as error:
+        logger.warning("This save is not in the background. %s", error)
+        return None
 
 
 def _check_save_arguments(save_dir: Folder, tag: str, client_state: Any, keep_last: Any) -> None:

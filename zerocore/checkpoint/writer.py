@@ -13,6 +13,8 @@ from zerocore.checkpoint.files import checksum, durable_file
 from zerocore.checkpoint.manifest import Array, Chunk, DataFile, Record
 from zerocore.checkpoint.tensors import CODES, as_bytes, dtype_name, safetensors_header
 from zerocore.errors import CheckpointError
+from zerocore.zero.disk.view import DiskView
+from zerocore.zero.quantized_view import QuantizedView
 
 # A chunk is what a rank copies to the host at once, and the least that a reader can verify.
 CHUNK_BYTES = 16 * 2**20
@@ -52,7 +54,14 @@ class Slice:
         return replace(self, start=self.start + start, values=self.values[start:stop])
 
     def copied(self) -> "Slice":
-        """The same elements, in host memory of their own."""
+        """The same elements in a place of their own: on the host, or on the disk if they are."""
+        stored = self.values.stored.codes if isinstance(self.values, QuantizedView) else self.values
+        if isinstance(stored, DiskView):
+            copy = DiskView.empty(len(self.values), self.values.dtype, stored.extent.file.folder)
+            length = CHUNK_BYTES // copy.itemsize
+            for start in range(0, len(copy), length):
+                copy[start : start + length] = self.values[start : start + length]
+            return replace(self, values=copy)
         return replace(self, values=self.values.to("cpu", copy=True))
 
 

@@ -49,6 +49,7 @@ class Message(NamedTuple):
     has_lent: bool = False
     is_servable: bool = False  # See Note [Responder].
     is_interrupted: bool = False  # See Note [Signals].
+    fault: str = ""  # Why the weights that this rank has sent are NaN.
 
     @property
     def patience(self) -> float:

@@ -43,8 +43,8 @@ from zerocore.comm.messages import (
     disjoint_tasks,
 )
 from zerocore.comm.recording import NOT_ASKED, Entry, Recordings, Replay
-from zerocore.comm.world import Ranks, collectives_launched
-from zerocore.errors import RankLostError, RankMismatchError, UsageError
+from zerocore.comm.world import Ranks, collectives_launched, name_ranks
+from zerocore.errors import DiskError, RankLostError, RankMismatchError, UsageError
 from zerocore.interrupts import interrupts
 from zerocore.phases import phase
 from zerocore.stack import is_in_engine
@@ -113,6 +113,7 @@ class Order:
         self._replay: Replay | None = None
         self._in_replay: object = None
         self._forgets = False
+        self._fault = ""
 
     def next_serial(self) -> int:
         """A number for naming tasks, the same on all ranks if they all ask at the same points."""
@@ -196,8 +197,14 @@ class Order:
         """
         priority = Priority.BACKWARD_END if backward else Priority.FORWARD_END
         message = Message(priority, "backward" if backward else "forward", is_servable=only_read)
-        while self._play_round(message).priority != priority:
+        while (outcome := self._play_round(message)).priority != priority:
             pass
+        if not backward:  # After a backward `step` raises, on the model-parallel peers too.
+            _raise_faults(outcome)
+
+    def report_fault(self, reason: str) -> None:
+        """Have all ranks raise when they next meet, as this one could not read its shard."""
+        self._fault = reason
 
     def all_gather_object(
         self, call: str, value: Any, timeout: float | None = None, reason: str = ""
@@ -303,6 +310,7 @@ class Order:
             if outcome.priority == Priority.OBJECTS and not self._awaits_signals(message, outcome):
                 break
         after_backward, self._after_backward = self._after_backward, set()
+        _raise_faults(outcome)
         if any(other.call != message.call for _, other in outcome.messages):
             after = {rank for ranks in after_backward for rank in ranks}
             raise RankMismatchError(describe_mismatch(by_rank(outcome.messages), after))
@@ -345,6 +353,8 @@ class Order:
             message = message._replace(report=self._replay.report or None)
         if self._forgets:
             message, self._forgets = message._replace(forgets=True), False
+        if self._fault:
+            message = message._replace(fault=self._fault)
         if self._first is None and message.in_pass != Pass.NONE:
             message = message._replace(keeps=self.kept.digest())
         if self.kept.take_loans():
@@ -374,6 +384,12 @@ class Order:
         if self._is_uneven and any(other.is_servable for other in urgent):
             urgent = [other for other in urgent if other.is_servable]
         self._is_uneven = self._was_served or (self._is_uneven and priority < Priority.BACKWARD_END)
+        if own.fault and priority in (
+            Priority.FORWARD_END,
+            Priority.BACKWARD_END,
+            Priority.OBJECTS,
+        ):
+            self._fault = ""
         chosen = disjoint_tasks(urgent)
         first = next((each for each in (*chosen, *urgent) if each.task), None)
         digests = {each.keeps for each in urgent} - {None}
@@ -448,3 +464,9 @@ class Order:
                 entry.local.give(bits)
         needs_more = priority == self._first.priority
         self._recordings.judge(replay.start, did_fit=not needs_more and NOT_ASKED not in outcome)
+
+
+def _raise_faults(outcome: _Round) -> None:
+    for ranks, message in outcome.messages:
+        if message.fault:
+            raise DiskError(f"The weights of {name_ranks(ranks)} are missing. {message.fault}")

@@ -104,7 +104,7 @@ class Config(Section):
     )
     use_data_before_expert_parallelism: Flag | None = hint("There is no expert parallelism.")
     vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
-    aio: Switch | None = hint("It tunes NVMe offload, which is not in use.")
+    aio: Switch | None = hint("NVMe offload sizes its own requests, and needs no libaio.")
     pipeline: Switch | None = hint("It tunes pipeline modules, which `initialize` refuses.")
     timers: Switch | None = hint("`steps_per_print` alone decides what is reported.")
     log_level: Text | None = hint("Set the level of Python's `zerocore` logger.", warns=True)

@@ -42,6 +42,13 @@ def _settle_offload(config: Config, survey: Survey) -> Config:
             text = f"No effect at stage {zero.stage}: this offload starts at stage {first_stage}."
             survey.judge(device_path, Outcome.NO_EFFECT, text, offload.device)
             offload = offload.model_copy(update={"device": "none"})
+        if offload.device == "nvme" and zero.zenflow is not None:
+            text = 'It acts as "cpu", since ZenFlow works on its state in host memory.'
+            survey.judge(device_path, Outcome.NO_EFFECT, text, offload.device)
+            offload = offload.model_copy(update={"device": "cpu"})
+        if offload.device == "nvme" and not offload.nvme_path:
+            text = 'The device "nvme" needs it. Name a folder on a local disk.'
+            survey.judge(("zero_optimization", name, "nvme_path"), Outcome.INVALID, text)
         settled |= {name: offload, old_switch: False}
     zero = zero.model_copy(update={**settled, "cpu_offload_use_pin_memory": None})
     return config.model_copy(update={"zero_optimization": zero})

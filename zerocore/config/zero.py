@@ -1,11 +1,11 @@
 """The `zero_optimization` section, with offload and ZenFlow."""
 
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator
 
-from zerocore.config.keys import Section, hint, refusal, refused, works
+from zerocore.config.keys import Section, hint, refused, works
 from zerocore.config.values import (
     AnyCase,
     Count,
@@ -23,45 +23,40 @@ from zerocore.config.values import (
     Text,
 )
 
-_NVME_ONLY = "It tunes NVMe offload, which is not in use."
+_PIPELINED = "On NVMe, reads and writes always overlap the update."
+_SHARD_BUFFERS = "On NVMe, each shard in transit gets a buffer of its own length."
 _QUANTIZED = "Quantized communication is not supported. Remove the key."
 _ONE_FORMAT = "There is one checkpoint format, with fp32 weights, for any number of ranks."
 _BY_BLOCK = "Weights are unsharded a block at a time."
 
 _Stage = Annotated[Literal[0, 1, 2, 3], Numeric, Expects("0, 1, 2 or 3")]
 _GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
-_Device = Annotated[Literal["none", "cpu"], AnyCase, Expects('"none" or "cpu"')]
+_Device = Annotated[Literal["none", "cpu", "nvme"], AnyCase, Expects('"none", "cpu" or "nvme"')]
 _SelectStrategy = Annotated[
     Literal["auto", "step", "epoch"], AnyCase, Expects('"step", "epoch" or "auto"')
 ]
 
 
 class OffloadConfig(Section):
-    device: _Device = works("none", '"cpu" keeps it in host memory. NVMe offload is refused.')
+    device: _Device = works("none", '"cpu" keeps it in host memory, and "nvme" on a disk.')
     pin_memory: Flag = works(True, "Page-lock the host buffers, for faster copies.")
-    nvme_path: Text | None = hint(_NVME_ONLY)
-    buffer_count: Count | None = hint(_NVME_ONLY)
-
-    @field_validator("device", mode="before")
-    @classmethod
-    def _refuse_nvme(cls, device: Any) -> Any:
-        if str(device).strip().lower() == "nvme":
-            raise refusal('NVMe offload is not supported. Use "cpu" or "none".')
-        return device
+    nvme_path: Text | None = works(None, 'The folder for "nvme". Ranks and jobs may share it.')
 
 
 class OptimizerOffloadConfig(OffloadConfig):
+    buffer_count: Count = works(4, "On NVMe, tiles in host memory at once; at least 3 are.")
     ratio: Share | None = hint("All of the optimizer state is offloaded.")
-    pipeline_read: Flag | None = hint(_NVME_ONLY)
-    pipeline_write: Flag | None = hint(_NVME_ONLY)
-    fast_init: Flag | None = hint(_NVME_ONLY)
+    pipeline_read: Flag | None = hint(_PIPELINED)
+    pipeline_write: Flag | None = hint(_PIPELINED)
+    fast_init: Flag | None = hint("On NVMe, only the weights are written at the start.")
     super_offload: Flag | None = hint("There is one offload path for all hardware.")
     cpuadam_cores_perc: Share | None = hint("The host update runs on this rank's cores.")
 
 
 class ParameterOffloadConfig(OffloadConfig):
-    buffer_size: Size | None = hint(_NVME_ONLY)
-    max_in_cpu: Size | None = hint(_NVME_ONLY)
+    max_in_cpu: Size = works(0, "On NVMe, elements of each rank's shards that stay on the host.")
+    buffer_count: Count | None = hint(_SHARD_BUFFERS)
+    buffer_size: Size | None = hint(_SHARD_BUFFERS)
 
 
 class ZenFlowConfig(Section):
@@ -131,6 +126,9 @@ class ZeroConfig(Section):
     offload_param: ParameterOffloadConfig = works(
         ParameterOffloadConfig(), "Where the weight shards live, at stage 3."
     )
+    sub_group_size: Size = works(
+        1_000_000_000, "On NVMe, most elements updated at once. A tile never exceeds 2^20."
+    )
     zenflow: ZenFlowConfig | None = works(
         None, "Update important columns on the device, and the rest on the host every few steps."
     )
@@ -145,7 +143,6 @@ class ZeroConfig(Section):
     use_multi_rank_bucket_allreduce: Flag | None = hint("A bucket always spans all its ranks.")
     allgather_partitions: Flag | None = hint("Updated weights are always all-gathered.")
     round_robin_gradients: Flag | None = hint("Every bucket is cut evenly across ranks.")
-    sub_group_size: Size | None = hint("The optimizer updates shards in place, bucket by bucket.")
     stage3_module_granularity_threshold: Size | None = hint(
         _BY_BLOCK, "module_granularity_threshold"
     )
@@ -165,7 +162,7 @@ class ZeroConfig(Section):
     legacy_stage1: Flag | None = hint("All stages share one implementation.")
     log_trace_cache_warnings: Flag | None = hint("A change in module order is no fault here.")
     enable_sanity_checks: Flag | None = hint("Ranks always check that they agree.")
-    save_muon_momentum_buffer_in_memory: Flag | None = hint(_NVME_ONLY)
+    save_muon_momentum_buffer_in_memory: Flag | None = hint("It lives where all state does.")
     mics_hierarchical_params_gather: Flag | None = hint("It tunes MiCS, which is not in use.")
 
     mics_shard_size: Integer = refused("MiCS is not supported. Use `zero_hpz_partition_size`.", 0)

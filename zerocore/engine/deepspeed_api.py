@@ -144,13 +144,12 @@ class DeepSpeedApi(nn.Module):
         return self.settings.zero_optimization.offload_optimizer.device == "cpu"
 
     def zero_offload_optimizer(self) -> Any:
-        return (
-            self.settings.zero_optimization.offload_optimizer if self.zero_cpu_offload() else None
-        )
+        section = self.settings.zero_optimization.offload_optimizer
+        return None if section.device == "none" else section
 
     def zero_offload_param(self) -> Any:
         section = self.settings.zero_optimization.offload_param
-        return section if section.device == "cpu" else None
+        return None if section.device == "none" else section
 
     def gradient_clipping(self) -> float:
         return self.settings.gradient_clipping

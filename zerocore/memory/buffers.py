@@ -104,7 +104,7 @@ class _Weights:
         limits = prefetch_limits(config, (plan.numel for plan in plans))
         reuse = ReusePolicy(config)
         for plan in plans:
-            is_offloaded = state.planned.buckets[plan][PARAM].tier is Tier.HOST
+            is_offloaded = state.planned.buckets[plan][PARAM].tier is not Tier.DEVICE
             # A lone rank computes with the shard itself, if that is on the device.
             is_copied = plan.sharding.param_shards > 1 or is_offloaded
             bucket = _CountedBucket(is_copied * plan.numel * plan.dtype.itemsize, self._held)
@@ -233,7 +233,9 @@ class _Gradients:
         is_scattered = uses_backend and not buffer.is_replicated
         in_flight = packed + unsent + is_scattered * (output if self._on_gpu else packed)
         summed = 0
-        if shard.tier is Tier.HOST:
+        if shard.tier is Tier.DISK:  # The host's buffers for it count as model state.
+            summed = shard.nbytes
+        elif shard.tier is Tier.HOST:
             if not self._on_gpu:  # The ranks' parts are added up before they leave.
                 output = summed = shard.nbytes
             # Only a first gradient of the right dtype lands in place.

@@ -13,6 +13,7 @@ from zerocore.memory.model_state import ModelState, plan_model_state
 from zerocore.memory.models import Input
 from zerocore.memory.optimizers import Trial
 from zerocore.memory.tracing import Event, Kind, Loss, Mark, Trace, trace
+from zerocore.zero.store import Tier
 
 # A trace at this many times the config's micro-batch shows what each further sample costs.
 _FAR_BATCH_FACTOR = 64
@@ -24,6 +25,7 @@ class Peak:
 
     device: Breakdown
     host: Breakdown  # Of all the ranks of one host.
+    disk: Breakdown  # The same.
     phase: str | None = None  # Where the device's peak falls; None without a trace.
 
 
@@ -58,7 +60,9 @@ class Job:
     def floor(self, config: Config) -> Peak:
         """Model state alone, which needs no trace."""
         state = self.state(config)
-        return Peak(state.device, state.host * self.ranks_per_host)
+        return Peak(
+            state.device, state.host * self.ranks_per_host, state.disk * self.ranks_per_host
+        )
 
     def peak(self, config: Config, batch: BatchSizes) -> Peak:
         """Model state, with the engine's buffers and the activations at their worst moment."""
@@ -81,11 +85,12 @@ class Job:
             buffers=int(window[worst][Held.ON_HOST]), activations=int(model[worst][Kind.ON_HOST])
         )
         update = Breakdown(buffers=state.update_bytes)
-        if config.zero_optimization.offload_optimizer.device == "cpu":
+        if state.optimizer_tier is not Tier.DEVICE:
             host = max(host, update, key=lambda each: each.total)
         elif update.total > device.total:
             device, phase = update, "the update"
-        return Peak(state.device + device, (state.host + host) * self.ranks_per_host, phase)
+        host, disk = (each * self.ranks_per_host for each in (state.host + host, state.disk))
+        return Peak(state.device + device, host, disk, phase)
 
     def trace(self, config: Config, micro_batch: int) -> Trace:
         """The trace at the config's own micro-batch, or one interpolated between two traces."""

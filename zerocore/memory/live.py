@@ -27,13 +27,16 @@ class MemoryReport:
     device: Breakdown
     host: Breakdown
     device_peak: int  # Since the start, or the last `reset_peak_memory_stats`.
+    disk: Breakdown = Breakdown()  # noqa: RUF009
 
     def to_dict(self) -> dict[str, Any]:
         device, host = self.device.to_dict(), self.host.to_dict()
-        return {"device": device, "host": host, "device_peak": self.device_peak}
+        disk = {"disk": self.disk.to_dict()} if self.disk.total else {}
+        return {"device": device, "host": host, **disk, "device_peak": self.device_peak}
 
     def __str__(self) -> str:
-        table = show_table({"device": self.device, "host": self.host})
+        disk = {"disk": self.disk} if self.disk.total else {}
+        table = show_table({"device": self.device, "host": self.host, **disk})
         return (
             f"{table}\nActivations include all else that is on the device. Its peak so far is "
             f"{show_size(self.device_peak)}."
@@ -47,6 +50,8 @@ def memory_report(model: ShardedModel) -> MemoryReport:
     seen = set()
     with as_plain_tensors():
         for category, tier, tensor in _holdings(model):
+            if tier is Tier.DISK:
+                continue
             if tensor.layout == torch.strided and tensor.nbytes and tensor.data_ptr() not in seen:
                 seen.add(tensor.data_ptr())
                 on_host = tier is Tier.HOST or tensor.device.type != model.device.type
@@ -56,7 +61,11 @@ def memory_report(model: ShardedModel) -> MemoryReport:
     # Where the CPU is the device, its count of allocated memory includes the host's share.
     known = device.total() + (host.total() if model.device.type == "cpu" else 0)
     device["activations"] = max(0, accelerator.memory_allocated() - known)
-    return MemoryReport(Breakdown(**device), Breakdown(**host), accelerator.max_memory_allocated())
+    disk: Counter[str] = Counter()
+    for buffer, _ in (each for bucket in model.buckets for each in bucket.store.allocated()):
+        disk[buffer.category] += buffer.nbytes * (buffer.tier is Tier.DISK)
+    peak = accelerator.max_memory_allocated()
+    return MemoryReport(Breakdown(**device), Breakdown(**host), peak, Breakdown(**disk))
 
 
 @contextmanager
@@ -71,7 +80,7 @@ def explain_out_of_memory(model: ShardedModel, config: Config, call: str) -> Ite
             report = memory_report(model)
             advice = _advise(report, model, config, call)
             if on_host and model.device.type != "cpu":
-                advice = "It is the host that is full. Offload less, or use more hosts."
+                advice = "It is the host that is full. Offload less or to NVMe, or use more hosts."
             # One argument, since libraries that retry with a smaller batch look for that.
             error.args = (
                 f"{error}\n\n{_HEADING} {call} on rank {model.mesh.rank}, which holds:\n"

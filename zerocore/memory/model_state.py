@@ -14,10 +14,13 @@ from zerocore.optim.muon import Muon
 from zerocore.parallel.mesh import Mesh
 from zerocore.zero.build import ModelPlan
 from zerocore.zero.describe import describe_parameters
+from zerocore.zero.disk.file import MOST_UNWRITTEN
+from zerocore.zero.disk.tiles import tile_numel, tiles_ahead
+from zerocore.zero.grads.policy import MOST_DOWNLOADS
 from zerocore.zero.params import ParamInfo
-from zerocore.zero.plan import plan_buckets
+from zerocore.zero.plan import disk_bytes, plan_buckets
 from zerocore.zero.stage3.sharded_param import full_shape
-from zerocore.zero.store import Tier
+from zerocore.zero.store import GRAD, PARAM, Tier
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class ModelState:
     planned: ModelPlan
     device: Breakdown
     host: Breakdown
+    disk: Breakdown
+    optimizer_tier: Tier
     on_gpu: bool
     optimizer: torch.optim.Optimizer  # Of the config's kind, on a sample.
     update_bytes: int = 0  # On the optimizer's tier, during its step.
@@ -50,15 +55,32 @@ def plan_model_state(
     sizes[Tier.DEVICE]["weights"] = unbucketed + sum(each.nbytes for each in model.buffers())
     for buffer in (each for buffers in planned.buckets.values() for each in buffers.values()):
         sizes[buffer.tier][buffer.category] += buffer.nbytes
-    zero, more, update = config.zero_optimization, 0, 0
-    shards = ranks if zero.stage else 1
+    more = update = 0
+    shards = ranks if config.zero_optimization.stage else 1
     if factory.needs_whole_parameters:
         more, update = _state_of_owner(trial, infos, shards)
     elif isinstance(optimizer, Muon):
         more = _second_moments(model, config, shards)
-    sizes[Tier.HOST if zero.offload_optimizer.device == "cpu" else Tier.DEVICE]["optimizer"] += more
-    device, host = Breakdown(**sizes[Tier.DEVICE]), Breakdown(**sizes[Tier.HOST])
-    return ModelState(mesh, planned, device, host, on_gpu, optimizer, update)
+    sizes[factory.tier]["optimizer"] += more
+    sizes[Tier.HOST]["buffers"] += _in_transit(planned, config)
+    device, host, disk = (Breakdown(**sizes[tier]) for tier in Tier)
+    return ModelState(mesh, planned, device, host, disk, factory.tier, on_gpu, optimizer, update)
+
+
+def _in_transit(planned: ModelPlan, config: Config) -> int:
+    """The most host memory that bytes on their way to or from the disk take."""
+    shard = gradient = per_element = total = 0
+    for buffers in planned.buckets.values():
+        total += disk_bytes(buffers)
+        if buffers[PARAM].tier is Tier.DISK:
+            shard = max(shard, buffers[PARAM].nbytes)
+        if GRAD in buffers and buffers[GRAD].tier is Tier.DISK:
+            gradient = max(gradient, buffers[GRAD].nbytes)
+            per_element = max(per_element, sum(each.dtype.itemsize for each in buffers.values()))
+    # A shard is read beside the next, and each download beside the sum that it is added to.
+    in_pass = 2 * shard + 2 * (MOST_DOWNLOADS + 1) * gradient
+    in_update = (tiles_ahead(config) + 1) * tile_numel(config) * per_element
+    return min(total, max(in_pass, in_update) + max(MOST_UNWRITTEN, gradient))
 
 
 def _state_of_owner(trial: Trial, infos: list[ParamInfo], shards: int) -> tuple[int, int]:

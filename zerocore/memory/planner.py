@@ -91,6 +91,7 @@ def plan(
         job=_describe(job, settings, batch),
         device=peak.device,
         host=peak.host,
+        disk=peak.disk,
         peak_phase=peak.phase,
         activations_after_forward=traced.after_forward if traced else None,
         trace_error=trace_error,
@@ -177,6 +178,8 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     switches = {
         "optimizer offload": zero.offload_optimizer.device == "cpu",
         "parameter offload": zero.offload_param.device == "cpu",
+        "optimizer on NVMe": zero.offload_optimizer.device == "nvme",
+        "parameters on NVMe": zero.offload_param.device == "nvme",
         "activation checkpointing": config.activation_checkpointing.enabled,
         "8-bit moments": torch.int8 in moments,
         "bf16 moments": torch.bfloat16 in moments,
@@ -184,9 +187,10 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     settings = [f"stage {zero.stage}", *(name for name, is_on in switches.items() if is_on)]
     total = sum(info.shape.numel() for info in infos)
     trained = sum(info.shape.numel() for info in infos if info.is_trained)
+    device = "GPU" if job.on_gpu else "CPU"
     return (
         f"{type(job.model).__name__}: {total:,} parameters in {' and '.join(dtypes)}, "
-        f"{f'{trained:,} of them trained, ' * (trained < total)}on {job.ranks} x {'GPU' if job.on_gpu else 'CPU'} "
+        f"{f'{trained:,} of them trained, ' * (trained < total)}on {job.ranks} x {device} "
         f"({job.ranks_per_host} per host)\n{', '.join(settings)}; "
         f"{batch.accumulation_steps} micro-batch(es) of {batch.micro}"
     )

@@ -19,12 +19,22 @@ _LARGEST_MICRO_BATCH = 2**24
 _MOST_REMEDIES = 4
 # A ranking by the usual loss of speed, not a measurement.
 _STAGE_COSTS = (0, 0.5, 1, 3)
-_OFFLOAD_COSTS = (0, 8, 16)
+# By the devices of `_OFFLOAD_KEYS`. The disk is so slow that it comes after all else.
+_OFFLOAD_COSTS = {
+    ("none", "none"): 0,
+    ("cpu", "none"): 8,
+    ("cpu", "cpu"): 16,
+    ("nvme", "none"): 1000,
+    ("nvme", "cpu"): 1008,
+    ("nvme", "nvme"): 2000,
+}
 _CHECKPOINTING_COST = 4
 _8_BIT_STATE_COST = 5  # It costs no speed, but alone among these it changes the results.
 _COST_OF_HALVING_THE_MICRO_BATCH = 1.5
 _OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
-_FIRST_STAGE_FOR_OFFLOADS = (0, 1, 3)
+_FIRST_STAGES = (1, 3)
+_DEVICES = ("none", "cpu", "nvme")
+_USUAL_NVME_PATH = "/local_nvme"
 
 
 @dataclass(frozen=True)
@@ -60,8 +70,9 @@ def find_remedies(
     sizes = [size for size in range(batch.micro, 0, -1) if samples % size == 0]
     found = []
     for costs, changes in _options(job, config):
-        changed = checked(with_changes(given, changes))
-        if not limits.admit(job.floor(changed)):
+        changed = review_config(with_changes(given, changes)).config
+        # An older switch such as `cpu_offload` contradicts "nvme".
+        if changed is None or not limits.admit(job.floor(changed)):
             continue
         for size in sizes:
             peak = job.peak(changed, BatchSizes(batch.total, size, samples // size))
@@ -131,13 +142,21 @@ def _options(job: Job, config: Config) -> Iterator[tuple[tuple[float, ...], dict
     if can_quantize_state(job.state(config).optimizer, config):
         states.append({"data_types.optimizer_state_dtype": "int8"})
 
-    settings = itertools.product(range(zero.stage, 4), range(3), switches, states)
+    path = zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path or _USUAL_NVME_PATH
+    settings = itertools.product(range(zero.stage, 4), _OFFLOAD_COSTS, switches, states)
     for stage, offloads, switch, state in settings:
-        if stage < _FIRST_STAGE_FOR_OFFLOADS[offloads]:
+        if any(
+            d != "none" and stage < first for d, first in zip(offloads, _FIRST_STAGES, strict=True)
+        ):
+            continue
+        if "nvme" in offloads and zero.zenflow is not None:
             continue
         changes: dict[str, Any] = {"zero_optimization.stage": stage} if stage > zero.stage else {}
-        for key in _OFFLOAD_KEYS[:offloads]:
-            if getattr(zero, key).device == "none":
-                changes[f"zero_optimization.{key}.device"] = "cpu"
+        for key, device in zip(_OFFLOAD_KEYS, offloads, strict=True):
+            offload = getattr(zero, key)
+            if _DEVICES.index(device) > _DEVICES.index(offload.device):
+                changes[f"zero_optimization.{key}.device"] = device
+                if device == "nvme" and not offload.nvme_path:
+                    changes[f"zero_optimization.{key}.nvme_path"] = path
         costs = (_STAGE_COSTS[stage], _OFFLOAD_COSTS[offloads], _CHECKPOINTING_COST * bool(switch))
         yield (*costs, _8_BIT_STATE_COST * bool(state)), changes | switch | state

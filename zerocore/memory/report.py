@@ -18,6 +18,7 @@ class Plan:
     job: str  # The model, the ranks and the config, in words.
     device: Breakdown  # On each device, at its peak.
     host: Breakdown  # On each host, for all its ranks.
+    disk: Breakdown  # The same, under NVMe offload.
     peak_phase: str | None
     activations_after_forward: int | None
     trace_error: str | None  # If set, the figures are model state alone.
@@ -37,14 +38,16 @@ class Plan:
                 "changes": each.changes,
                 "device": each.peak.device.to_dict(),
                 "host": each.peak.host.to_dict(),
+                "disk": each.peak.disk.to_dict(),
             }
             for each in self.remedies
         ]
-        sizes = {"device": self.device.to_dict(), "host": self.host.to_dict()}
+        sizes = {name: getattr(self, name).to_dict() for name in ("device", "host", "disk")}
         return {**vars(self), **sizes, "remedies": remedies}
 
     def __str__(self) -> str:
-        table = show_table({"per device": self.device, "per host": self.host})
+        disk = {"host's disk": self.disk} if self.disk.total else {}
+        table = show_table({"per device": self.device, "per host": self.host, **disk})
         if self.activations_after_forward is None:
             moment = f"Model state only, without activations and buffers: {self.trace_error}"
         else:
@@ -81,7 +84,9 @@ class Plan:
         lines = ["Changes that make it fit, cheapest first:"]
         for number, remedy in enumerate(self.remedies, 1):
             device, host = show_size(remedy.peak.device.total), show_size(remedy.peak.host.total)
-            lines.append(f"{number}. {device} per device and {host} per host, with")
+            disk = remedy.peak.disk.total
+            on_disk = f", and {show_size(disk)} in each host's nvme_path" if disk else ""
+            lines.append(f"{number}. {device} per device and {host} per host{on_disk}, with")
             lines += [f"     {key}: {json.dumps(value)}" for key, value in remedy.changes.items()]
         largest = self.largest_micro_batch_after_remedy
         return "\n".join([*lines, f"With the first, the largest micro-batch is {largest}."])

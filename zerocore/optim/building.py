@@ -8,16 +8,18 @@ from torch import nn
 
 from zerocore.config import Config
 from zerocore.errors import ConfigError
+from zerocore.log import is_first_rank, warn_once
 from zerocore.optim import state_dicts, zenflow
 from zerocore.optim.adam import MOMENTS, FusedAdam, ShardAdam, check_state_dtypes, is_fusable
 from zerocore.optim.adapter import ElementwiseAdapter
 from zerocore.optim.engine_optimizer import EngineOptimizer
 from zerocore.optim.hooks import guard
-from zerocore.optim.kinds import check_steppable, is_elementwise
+from zerocore.optim.kinds import check_steppable, count_states, is_elementwise
 from zerocore.optim.lamb import Lamb
 from zerocore.optim.lion import Lion
 from zerocore.optim.muon import Muon, ShardMuon
 from zerocore.optim.schedules import build_scheduler
+from zerocore.optim.tiled import TiledAdam, TiledAdapter
 from zerocore.optim.whole.family import check_inner_optimizers
 from zerocore.optim.whole.methods import wrap_methods
 from zerocore.optim.whole.optimizer import WholeAdapter
@@ -25,7 +27,12 @@ from zerocore.torch_internals import replaced_step
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer
 from zerocore.zero.plan import BucketPlan, declare_buffers
-from zerocore.zero.store import Buffer
+from zerocore.zero.store import TIERS, Buffer, Tier
+
+_TILED: dict[type[ShardOptimizer], type[ShardOptimizer]] = {
+    ShardAdam: TiledAdam,
+    ElementwiseAdapter: TiledAdapter,
+}
 
 
 def choose_optimizer(
@@ -74,8 +81,20 @@ class OptimizerFactory:
         """Whether each parameter's state is on one rank, and in no store."""
         return self._kind() is WholeAdapter
 
+    @property
+    def tier(self) -> Tier:
+        """Where the state lives. A step on whole parameters has all of it in memory anyway."""
+        tier = TIERS[self._config.zero_optimization.offload_optimizer.device]
+        return Tier.HOST if tier is Tier.DISK and self.needs_whole_parameters else tier
+
     def check(self) -> None:
         """Refuse what `build` could not make."""
+        wants_disk = self._config.zero_optimization.offload_optimizer.device == "nvme"
+        if wants_disk and self.tier is Tier.HOST and is_first_rank():
+            warn_once(
+                f'offload_optimizer.device "nvme" acts as "cpu": {type(self.source).__name__} '
+                "steps whole parameters, with all of its state in memory."
+            )
         self.check_optimizer()
         if self._zenflow is not None:
             zenflow.steps_between_selections(self._zenflow, self._steps_per_epoch())
@@ -94,11 +113,13 @@ class OptimizerFactory:
         check_steppable(self.source)
         check_inner_optimizers(self.source)
 
-    def declare_buffers(self, plan: BucketPlan, states: int = len(MOMENTS)) -> dict[str, Buffer]:
+    def declare_buffers(self, plan: BucketPlan, states: int | None = None) -> dict[str, Buffer]:
         """A bucket's buffers. One that allocates its own state is counted as keeping `states`."""
         is_fused = is_fusable(self.source)
+        states = count_states(self.source) if states is None else states
         keys = MOMENTS if is_fused else [f"#{n}" for n in range(states)]
-        buffers = declare_buffers(plan, self._config, keys, is_fused and self._zenflow is None)
+        is_narrow = is_fused and self._zenflow is None
+        buffers = declare_buffers(plan, self._config, keys, is_narrow, self.tier)
         if self._zenflow is None or not plan.is_trained:
             return buffers
         return zenflow.declare_buffers(plan, buffers, self._zenflow)
@@ -115,7 +136,7 @@ class OptimizerFactory:
         if kind is WholeAdapter:
             return WholeAdapter(source, model, self._owners)
         if self._zenflow is None:
-            return kind(source, model)
+            return (_TILED.get(kind, kind) if self.tier is Tier.DISK else kind)(source, model)
         if self._worker is None:
             self._worker = zenflow.start_worker(self._zenflow)
             undo.callback(self._worker.close)
@@ -123,7 +144,11 @@ class OptimizerFactory:
 
     def find_change(self, built: ShardOptimizer) -> str | None:
         """Why that no longer does what the optimizer's own `step` would, in words."""
-        if type(built) is WholeAdapter or self._kind() in (type(built), ShardAdam):
+        if (
+            type(built) is WholeAdapter
+            or (kind := self._kind()) is ShardAdam
+            or isinstance(built, kind)
+        ):
             return None
         return "the optimizer's `step`, amsgrad or maximize was changed"
 

@@ -46,6 +46,20 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
     return _behaves_as(optimizer) in _ELEMENTWISE
 
 
+def count_states(optimizer: optim.Optimizer) -> int:
+    """How many tensors like each parameter it keeps. Two, unless its class is known."""
+
+    def is_set(key: str) -> bool:
+        return any(group.get(key) for group in optimizer.param_groups)
+
+    counts: dict[type, int] = {
+        **dict.fromkeys((Lion, optim.ASGD, optim.Adagrad), 1),
+        optim.SGD: is_set("momentum"),
+        optim.RMSprop: 1 + is_set("momentum") + is_set("centered"),
+    }
+    return counts.get(_behaves_as(optimizer), 2 + is_set("amsgrad"))
+
+
 def known_coupling(optimizer: optim.Optimizer) -> bool | None:
     """Whether one parameter's update depends on others, or None if its class is not known."""
     module = _behaves_as(optimizer).__module__ + "."

@@ -14,10 +14,13 @@ from zerocore.optim.adam import MOMENTS, adam_settings
 from zerocore.optim.exchange import Exchange, Tensors, assign_owners, in_batches
 from zerocore.optim.per_tensor import PerTensorOptimizer
 from zerocore.zero.bucket import Bucket
+from zerocore.zero.disk.slots import state_in_memory
+from zerocore.zero.disk.view import edited_in_memory, in_memory
 from zerocore.zero.model import ShardedModel
 from zerocore.zero.optimizer import ShardOptimizer, writing_masters
 from zerocore.zero.params import Fragment
 from zerocore.zero.stage3.sharded_param import full_shape
+from zerocore.zero.store import Tier
 
 _LEFT_TO_ADAM = ("embed", "lm_head")
 
@@ -132,8 +135,9 @@ class ShardMuon(ShardOptimizer):
     def _gather_directions(self, matrices: list[Fragment], multiplier: float) -> Tensors:
         parts = {}
         for each in matrices:
-            grad = each.grad.to(each.bucket.plan.master_dtype)
-            direction = _advance_momentum(each.state, grad, self._group(each), multiplier)
+            grad = in_memory(each.grad).to(each.bucket.plan.master_dtype)
+            with state_in_memory(each):
+                direction = _advance_momentum(each.state, grad, self._group(each), multiplier)
             parts[each] = direction.to(self._travel_dtype(each))
         return self._exchange.gather(parts, self.model.device)
 
@@ -148,9 +152,20 @@ class ShardMuon(ShardOptimizer):
 
     def _step_adam(self, multiplier: float) -> None:
         for group, fragments in self.by_group(self.model.used_fragments()):
-            if fragments and not group["use_muon"]:
+            if group["use_muon"] or not fragments:
+                continue
+            if self.model.optimizer_tier is Tier.DISK:
+                for fragment in fragments:
+                    _step_adam_on_disk(fragment, group, multiplier)
+            else:
                 segments = [_advance_adam(f.state, f.master, f.grad) for f in fragments]
                 ops_for(segments[0].master.device).adam(segments, adam_settings(group), multiplier)
+
+
+def _step_adam_on_disk(fragment: Fragment, group: dict[str, Any], multiplier: float) -> None:
+    with state_in_memory(fragment), edited_in_memory(fragment.master) as master:
+        segment = _advance_adam(fragment.state, master, in_memory(fragment.grad))
+        ops_for(master.device).adam([segment], adam_settings(group), multiplier)
 
 
 def _advance_momentum(

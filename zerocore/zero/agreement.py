@@ -14,8 +14,11 @@ from zerocore.zero.params import ParamInfo
 #: Lines of text that must be equal, by the set of ranks that must agree on them.
 Claims = Mapping[Ranks, Sequence[str]]
 
-# Where a run is logged often has the rank or the time in it.
-_FREE_SECTIONS = {"tensorboard", "csv_monitor", "wandb"}
+# Where a run is logged often has the rank or the time in it, and ranks may have their own disks.
+_FREE_SECTIONS: dict[str, Any] = {
+    **dict.fromkeys(("tensorboard", "csv_monitor", "wandb"), True),
+    "zero_optimization": {"offload_optimizer": {"nvme_path"}, "offload_param": {"nvme_path"}},
+}
 
 
 def check_same_config(control: Control, config: Config) -> None:

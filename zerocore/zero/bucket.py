@@ -12,6 +12,10 @@ from zerocore.comm.messages import Pass
 from zerocore.phases import phase
 from zerocore.zero import params
 from zerocore.zero.aliases import leave_behind
+from zerocore.zero.disk import failures
+from zerocore.zero.disk.gradients import DiskGradientShard
+from zerocore.zero.disk.view import DiskView
+from zerocore.zero.disk.weights import DiskParamCopy, ShardReader
 from zerocore.zero.edits import Edits
 from zerocore.zero.grads.local import LocalGradients
 from zerocore.zero.grads.shard import GradientShard
@@ -24,7 +28,7 @@ from zerocore.zero.properties import install_properties
 from zerocore.zero.stage3.loans import Loans
 from zerocore.zero.stage3.sharded_param import is_sharded
 from zerocore.zero.stage3.views import ShardedViews, remove_ds_attributes, set_ds_attributes
-from zerocore.zero.store import PARAM, PARAM_COPY, Buffer, Store, Tier
+from zerocore.zero.store import GRAD, PARAM, PARAM_COPY, Buffer, Store, Tier
 from zerocore.zero.views import PersistentViews, checked_value
 
 if TYPE_CHECKING:
@@ -79,7 +83,7 @@ class Bucket:
         ]
         slices = [fragment.in_shard for fragment in self.fragments]
         self.store = Store(buffers, overlap(self.param_range, own)[0], slices, collectives.empty)
-        self.param_copy: ParamCopy | None = None
+        self.param_copy: ParamCopy | DiskParamCopy | None = None
 
         self.state = ShardState.SHARDED if sharding.reshards else ShardState.PERSISTENT
         self.edits, self.loans, self.passes = Edits(plan), Loans(self), collectives.passes
@@ -111,10 +115,13 @@ class Bucket:
     def prepare_training(self, reduce_dtype: torch.dtype, local_sum_dtype: torch.dtype) -> None:
         """Get ready for the parameters' gradients and updates."""
         plan, store = self.plan, self.store
-        if PARAM_COPY in store.declared:
+        if PARAM_COPY in store.declared and store.tier(PARAM) is Tier.DISK:
+            self.param_copy = DiskParamCopy(store)
+        elif PARAM_COPY in store.declared:
             self.param_copy = ParamCopy(store, self.edits)
         buffer = self.group.gradient_buffer(plan.spans, plan.optimizer_shards, reduce_dtype)
-        self.grad_shard = GradientShard(store)
+        on_disk = store.tier(GRAD) is Tier.DISK
+        self.grad_shard = DiskGradientShard(store) if on_disk else GradientShard(store)
         self.local_grads = LocalGradients(plan, buffer, self.grad_shard, local_sum_dtype)
         self.order.register(
             self.reduce_task, self.group.ranks, self._launch_reduce, self.grad_shard.add_used
@@ -168,8 +175,8 @@ class Bucket:
 
     @property
     def is_offloaded(self) -> bool:
-        """Whether the parameter shard is on the host."""
-        return self.store.tier(PARAM) is Tier.HOST
+        """Whether the parameter shard is on the host or the disk."""
+        return self.store.tier(PARAM) is not Tier.DEVICE
 
     @property
     def is_unsharded(self) -> bool:
@@ -273,11 +280,22 @@ class Bucket:
             group = self._unshard_group.through_backend()
             unsharded = group.empty(self.plan.numel, self.plan.dtype)
             shard = unsharded[self.param_range.start : self.param_range.stop]
-            uploaded = host_copies().to_device(shard, self.store[PARAM])
+            uploaded = host_copies().to_device(shard, self._shard_on_host())
             if group.is_alone:
                 return Handle(unsharded, uploaded)
             with host_copies().behind_uploads():
                 return group.all_gather_into(unsharded, shard)
+
+    def _shard_on_host(self) -> torch.Tensor:
+        if not isinstance(shard := self.store[PARAM], DiskView):
+            return shard
+        reader = self.model.shard_reader if self.model else ShardReader()
+        values, error = reader.read(shard, self.store.declared[PARAM].is_pinned)
+        if error is not None and not failures.are_put_off():  # See Note [Disk errors].
+            if not self.needs_peers:
+                raise error
+            self.order.report_fault(str(error))
+        return values
 
     # Gradients and the update
 

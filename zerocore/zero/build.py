@@ -13,6 +13,7 @@ from zerocore.zero import adoption
 from zerocore.zero.agreement import check_same_model
 from zerocore.zero.bucket import Bucket, BucketKey
 from zerocore.zero.describe import describe_parameters
+from zerocore.zero.disk.agreement import check_disk_space
 from zerocore.zero.offload import check_host_memory
 from zerocore.zero.params import ParamInfo, lookup, lookup_trained
 from zerocore.zero.plan import BucketPlan, declare_buffers, host_bytes, named_dtype, plan_buckets
@@ -67,11 +68,16 @@ def plan_model(
     planned = ModelPlan(infos, {plan: declare(plan) for plan in plans})
 
     zero = config.zero_optimization
-    if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
+    if {zero.offload_optimizer.device, zero.offload_param.device} != {"none"}:
         stores = (bucket.store for owner in planned.current_owners() for bucket in owner.buckets)
         in_use = (buffer for store in stores for buffer, _ in store.allocated())
         reusable = sum(buffer.nbytes for buffer in in_use if buffer.tier is Tier.HOST)
         check_host_memory(control, sum(map(host_bytes, planned.buckets.values())), reusable)
+    if model.uses_disk:
+        needed = (buffer for buffers in planned.buckets.values() for buffer in buffers.values())
+        old = {each.bucket for each in map(lookup, (i.parameter for i in infos)) if each}
+        freed = (buffer for bucket in old for buffer, _ in bucket.store.allocated())
+        check_disk_space(control, needed, freed)
     return planned
 
 

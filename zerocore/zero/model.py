@@ -11,7 +11,7 @@ from zerocore.accelerator import get_accelerator
 from zerocore.comm.communicators import get_communicators
 from zerocore.comm.control import Control
 from zerocore.config import Config
-from zerocore.errors import UsageError
+from zerocore.errors import DiskError, UsageError
 from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import compile_ahead
 from zerocore.parallel.mesh import Mesh, world_control
@@ -27,6 +27,9 @@ from zerocore.zero.buffers import SharedBuffers
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
 from zerocore.zero.changes import ChangeDetector
 from zerocore.zero.describe import ParamGroups
+from zerocore.zero.disk.agreement import failing_together
+from zerocore.zero.disk.view import DiskView
+from zerocore.zero.disk.weights import ShardReader
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.grads.reducer import LossScale, Reducer
 from zerocore.zero.handover import Saved, restore_state, save_state
@@ -58,8 +61,8 @@ class ShardedModel:
         self.module, self.config, self.mesh, self.order = module, config, mesh, mesh.order
         self.stage = config.zero_optimization.stage
         self.device = get_accelerator().device()
-        offloads = config.zero_optimization.offload_optimizer.device == "cpu"
-        self.optimizer_tier = Tier.HOST if offloads else Tier.DEVICE
+        self.optimizer_tier = Tier.DEVICE
+        self.shard_reader = ShardReader()
         self.infos: list[ParamInfo] = []
         self.buckets: list[Bucket] = []
         self.trained_buckets: list[Bucket] = []
@@ -79,7 +82,7 @@ class ShardedModel:
         control = world_control("initialize")
         check_same_config(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
-        self._build(plan_model(self, control), control.call)
+        self._build(plan_model(self, control), control)
         control.run(self._compile_kernels)
 
     @property
@@ -90,6 +93,12 @@ class ShardedModel:
     def shares_memory(self) -> bool:
         """Whether the ranks read each other's buffers in place."""
         return bool(self._link and self._link.arenas)
+
+    @property
+    def uses_disk(self) -> bool:
+        """Whether the config offloads to NVMe, which is the same on all ranks."""
+        zero = self.config.zero_optimization
+        return "nvme" in (zero.offload_optimizer.device, zero.offload_param.device)
 
     @property
     def is_summoned(self) -> bool:
@@ -138,6 +147,7 @@ class ShardedModel:
         self.param_all_gather.wait()
         if not backward_pass.is_running:
             scheduler.reset()
+        self.shard_reader.drop_ahead()
         for bucket in self.buckets:
             bucket.adopt_edits()
 
@@ -179,6 +189,13 @@ class ShardedModel:
         if self.offloaded:
             raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
 
+    def check_disk(self) -> None:
+        """Raise if state on the disk has been lost, on this rank."""
+        for bucket in self.buckets if self.uses_disk else ():
+            for _, tensor in bucket.store.allocated():
+                if isinstance(tensor, DiskView) and tensor.extent.file.failure is not None:
+                    raise DiskError(tensor.extent.file.failure)
+
     def follow_changes(self, in_step: bool = False, for_checkpoint: bool = False) -> None:
         """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
         factory, built = self.optimizer_factory, self.optimizer
@@ -211,7 +228,7 @@ class ShardedModel:
                     bucket.adopt_edits()
             planned = plan_model(self, control, has_state, self.changes.left_alone())
             self._warn_of_untrained(planned)
-            self._build(planned, control.call, is_rebuild=True, keep_grads=keep_grads)
+            self._build(planned, control, is_rebuild=True, keep_grads=keep_grads)
             self._reduce_everything(control)
         for callback in self.on_rebuild:
             callback()
@@ -231,7 +248,21 @@ class ShardedModel:
         self.collectives.trim()
 
     def _build(
-        self, planned: ModelPlan, call: str, is_rebuild: bool = False, keep_grads: bool = False
+        self,
+        planned: ModelPlan,
+        control: Control,
+        is_rebuild: bool = False,
+        keep_grads: bool = False,
+    ) -> None:
+        if self.optimizer_factory is not None:
+            self.optimizer_tier = self.optimizer_factory.tier
+        with failing_together(control, self.uses_disk):
+            self._replace_buckets(planned, control.call, is_rebuild, keep_grads)
+            for bucket in self.buckets:
+                bucket.store.reserve_disk()
+
+    def _replace_buckets(
+        self, planned: ModelPlan, call: str, is_rebuild: bool, keep_grads: bool
     ) -> None:
         subgroups, callers = planned.subgroups(self.mesh.rank), self.order if is_rebuild else None
         collectives = get_communicators().collectives(

@@ -12,6 +12,7 @@ import torch
 from zerocore.errors import UsageError
 from zerocore.op_builder.split_master import SplitMaster, follow_edits
 from zerocore.torch_internals import step_hooks
+from zerocore.zero.disk.slots import move_to_slots
 from zerocore.zero.params import Fragment, joined
 from zerocore.zero.plan import BucketPlan
 from zerocore.zero.state_view import StateView, plain_state
@@ -102,6 +103,7 @@ class ShardOptimizer(ABC):
             else:  # The fused Adam may have saved it in 16 bits.
                 like = fragment.master
                 fragment.state[key] = value.to(like if value.is_floating_point() else like.device)
+        move_to_slots(fragment)
 
     def take_unsharded_state(self, fragment: Fragment) -> dict[Any, Any]:
         """Remove and return what the script's optimizer had for the parameter before the engine."""
@@ -202,6 +204,10 @@ class OptimizerFactory(Protocol):
     """Makes the ShardOptimizer for each set of buckets that a model builds."""
 
     source: torch.optim.Optimizer
+
+    @property
+    def tier(self) -> Tier:
+        """Where the optimizer's state lives."""
 
     def check(self) -> None:
         """Refuse parameter groups that cannot run on fragments, before the model is touched."""

@@ -10,8 +10,8 @@ from torch import nn
 from zerocore.op_builder import SplitMaster
 from zerocore.parallel.placement import Placement
 from zerocore.zero.layout import overlap
-from zerocore.zero.quantized_view import QuantizedView
 from zerocore.zero.store import GRAD, MASTER, PARAM_COPY
+from zerocore.zero.stored_view import StoredView
 
 if TYPE_CHECKING:
     from zerocore.zero.bucket import Bucket
@@ -64,7 +64,7 @@ class ParamInfo:
     def is_like(self, value: Any) -> bool:
         """Whether `value` is an ordinary tensor with an element for each of this parameter's."""
         return (
-            type(value) in (torch.Tensor, QuantizedView)
+            (type(value) is torch.Tensor or isinstance(value, StoredView))
             and value.layout == torch.strided
             and (value.shape, value.is_complex()) == (self.shape, self.dtype.is_complex)
         )

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +21,7 @@ from zerocore.zero.store import (
     PARAM,
     PARAM_COPY,
     REMAINDER,
+    TIERS,
     TIES,
     Buffer,
     Category,
@@ -41,6 +43,14 @@ _DEVICE_BUCKET_FLOOR = 2**24
 _DEVICE_UNIT_LIMIT = 2**29
 
 
+class Home(NamedTuple):
+    """Where a parameter shard is to be; see `Buffer`."""
+
+    tier: Tier
+    is_pinned: bool
+    folder: str
+
+
 @dataclass(frozen=True, eq=False)
 class BucketPlan:
     """Parameters of one dtype and placement, all trained or all not, in one flat buffer."""
@@ -50,6 +60,7 @@ class BucketPlan:
     numel: int
     sharding: Sharding
     stage: int
+    is_spared_disk: bool = False  # Whether `max_in_cpu` keeps its parameter shard on the host.
 
     @classmethod
     def of(
@@ -164,24 +175,37 @@ def plan_buckets(
         for layout in layouts(members, sharding)
     ]
     order = {info: index for index, info in enumerate(infos)}
-    return sorted(plans, key=lambda plan: order[plan.infos[0]])
+    plans.sort(key=lambda plan: order[plan.infos[0]])
+    room = zero.offload_param.max_in_cpu if zero.offload_param.device == "nvme" else 0
+    for index, plan in enumerate(plans):
+        if plan.sharding.reshards and (numel := plan.numel // plan.sharding.param_shards) <= room:
+            plans[index], room = replace(plan, is_spared_disk=True), room - numel
+    return plans
 
 
 def declare_buffers(
-    plan: BucketPlan, config: Config, state_keys: Sequence[str] = (), is_fused: bool = False
+    plan: BucketPlan,
+    config: Config,
+    state_keys: Sequence[str] = (),
+    is_fused: bool = False,
+    tier: Tier | None = None,
 ) -> dict[str, Buffer]:
     """A bucket's buffers, for an optimizer that keeps `state_keys` for each element.
 
     `is_fused` says that it is the fused Adam, which alone can update state of under 32 bits.
+    `tier` is the optimizer's, if that is not the config's.
     """
     zero = config.zero_optimization
-    offloads_param = zero.offload_param.device == "cpu" and plan.sharding.reshards
-    param = declare_param(plan, offloads_param, zero.offload_param.pin_memory)
+    section = zero.offload_param
+    param_tier = TIERS[section.device] if plan.sharding.reshards else Tier.DEVICE
+    param_tier = Tier.HOST if plan.is_spared_disk else param_tier
+    param = declare_param(plan, Home(param_tier, section.pin_memory, section.nvme_path or ""))
     if not plan.is_trained:
         return {PARAM: param}
 
-    tier = Tier.HOST if zero.offload_optimizer.device == "cpu" else Tier.DEVICE
-    state = Buffer(plan.optimizer_numel, plan.master_dtype, "optimizer", tier)
+    tier = tier or TIERS[zero.offload_optimizer.device]
+    folder = zero.offload_optimizer.nvme_path or ""
+    state = Buffer(plan.optimizer_numel, plan.master_dtype, "optimizer", tier, folder=folder)
     copied = state._replace(is_pinned=zero.offload_optimizer.pin_memory)
     # Without a master the weights are updated as they are; see Note [Stochastic rounding].
     drops_master = is_fused and config.bf16.bf16_master_weights_and_grads
@@ -198,7 +222,7 @@ def declare_buffers(
         buffers[TIES] = state._replace(numel=state.numel // 8, dtype=torch.uint8, block=8)
     elif has_master:
         buffers[MASTER] = state
-    if tier is not param.tier:
+    if tier not in (param.tier, Tier.DISK):  # See Note [Tiles].
         category: Category = "buffers" if has_master else "optimizer"
         buffers[PARAM_COPY] = copied._replace(dtype=plan.dtype, category=category)
     if is_fused and state.dtype is torch.float32:
@@ -216,15 +240,20 @@ def _declare_state(state: Buffer, keys: Sequence[str]) -> dict[str, Buffer]:
     return buffers
 
 
-def declare_param(plan: BucketPlan, on_host: bool, pinned: bool) -> Buffer:
+def declare_param(plan: BucketPlan, home: Home) -> Buffer:
     """The buffer for a bucket's parameter shard."""
     numel = plan.numel // plan.sharding.param_shards
-    return Buffer(numel, plan.dtype, "weights", Tier.HOST if on_host else Tier.DEVICE, pinned)
+    return Buffer(numel, plan.dtype, "weights", home.tier, home.is_pinned, folder=home.folder)
 
 
 def host_bytes(buffers: Mapping[str, Buffer]) -> int:
-    """How much of a bucket's state is offloaded."""
+    """How much of a bucket's state is in host memory."""
     return sum(buffer.nbytes for buffer in buffers.values() if buffer.tier is Tier.HOST)
+
+
+def disk_bytes(buffers: Mapping[str, Buffer]) -> int:
+    """How much of it is on the disk."""
+    return sum(buffer.nbytes for buffer in buffers.values() if buffer.tier is Tier.DISK)
 
 
 def _persistent_parameters(infos: Sequence[ParamInfo], config: Config) -> set[ParamInfo]:

@@ -8,9 +8,10 @@ from torch import Tensor
 from zerocore.op_builder.quantized import Quantized
 from zerocore.op_builder.rounding import BLOCK
 from zerocore.torch_internals import tree_map_only, wrapper_tensor, written_arguments
+from zerocore.zero.stored_view import StoredView, layout_of, span_of
 
 
-class QuantizedView(Tensor):
+class QuantizedView(StoredView):
     """Each op decodes the blocks that it needs, and encodes them again if it wrote to them.
 
     So checkpoints, rebuilds and scripts treat 8-bit state like any other, a piece at a time.
@@ -21,7 +22,7 @@ class QuantizedView(Tensor):
     @staticmethod
     def __new__(cls, stored: Quantized, like: Tensor | None = None) -> "QuantizedView":
         """All of `stored`, or the elements that `like` has of its own storage."""
-        layout = ((len(stored.codes),), (1,), 0) if like is None else _layout(like)
+        layout = ((len(stored.codes),), (1,), 0) if like is None else layout_of(like)
         view = wrapper_tensor(cls, *layout, torch.float32, stored.codes.device)
         view.stored = stored
         return view
@@ -31,7 +32,7 @@ class QuantizedView(Tensor):
         if op.is_view and op is not torch.ops.aten.view.dtype:
             source = args[0]
             shapes = torch.empty(len(source.stored.codes), dtype=torch.float32, device="meta")
-            views = op(shapes.as_strided(*_layout(source)), *args[1:], **kwargs or {})
+            views = op(shapes.as_strided(*layout_of(source)), *args[1:], **kwargs or {})
             return tree_map_only(Tensor, lambda like: cls(source.stored, like), views)
 
         given = args, kwargs or {}
@@ -47,29 +48,8 @@ class QuantizedView(Tensor):
 
     def _decode(self) -> tuple[Tensor, Tensor, Quantized]:
         """Its elements, as a view of the values of the blocks that it spans, and those blocks."""
-        shape, strides, first = _layout(self)
-        last = first + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        stop = last // BLOCK * BLOCK + BLOCK if self.numel() else 0
+        shape, strides, first = layout_of(self)
+        stop = -(-span_of(self).stop // BLOCK) * BLOCK
         blocks = self.stored.cut(first - first % BLOCK, stop)
         values = blocks.decode()
         return values.as_strided(shape, strides, first % BLOCK), values, blocks
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # `torch.save` keeps all its tensors until the end, which the device may have no room for.
-        return self.to("cpu", copy=True).__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedView({self.clone()!r})"
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.clone().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
-
-def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())

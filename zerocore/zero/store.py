@@ -13,6 +13,7 @@ import torch
 from zerocore.accelerator import get_accelerator
 from zerocore.op_builder import Quantized, SplitMaster
 from zerocore.op_builder.tables import AdamVariant
+from zerocore.zero.disk.view import DiskView
 from zerocore.zero.layout import overlap
 from zerocore.zero.quantized_view import QuantizedView
 
@@ -37,6 +38,11 @@ class Tier(Enum):
 
     DEVICE = "device"
     HOST = "host"
+    DISK = "disk"  # Its tensors are `DiskView`s.
+
+
+#: By an offload section's `device`.
+TIERS = {"none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
 
 
 class OffloadStateTypeEnum(str, Enum):
@@ -59,6 +65,7 @@ class Buffer(NamedTuple):
     is_pinned: bool = False
     is_transient: bool = False  # Whether it is freed after each update.
     block: int = 1  # How many elements of the shard each of its own is for.
+    folder: str = ""  # On the disk tier.
 
     @property
     def nbytes(self) -> int:
@@ -68,6 +75,11 @@ class Buffer(NamedTuple):
 def state_name(key: str) -> str:
     """The name of the buffer for a key of the optimizer's state, such as "exp_avg"."""
     return f"state.{key}"
+
+
+def slot_name(number: int) -> str:
+    """The same for an optimizer that makes its own tensors, whose keys are not known."""
+    return state_name(f"#{number}")
 
 
 def scales_name(name: str) -> str:
@@ -125,10 +137,24 @@ class Store:
         """Where a buffer is now."""
         return self._current(name).tier
 
-    def shard(self, name: str) -> torch.Tensor:
-        """The optimizer shard in a buffer, or in the one that stands in for it."""
+    def resolve(self, name: str) -> str:
+        """The buffer's own name, or that of the one that stands in for it."""
         while name not in self.declared:
             name = _STAND_INS[name]
+        return name
+
+    def declare(self, name: str, buffer: Buffer) -> None:
+        """Add a buffer that the plan did not foresee."""
+        self.declared = {**self.declared, name: buffer}
+
+    def reserve_disk(self) -> None:
+        """Allocate what is on the disk now, before something else can take the space."""
+        for name in (name for name in self.declared if self.tier(name) is Tier.DISK):
+            self[name]
+
+    def shard(self, name: str) -> torch.Tensor:
+        """The optimizer shard in a buffer, or in the one that stands in for it."""
+        name = self.resolve(name)
         return self[name][self._optimizer_shard] if name == PARAM else self[name]
 
     def fragments(self, name: str) -> list[torch.Tensor]:
@@ -176,7 +202,7 @@ class Store:
         return own.start, own.stop
 
     def allocated(self) -> Iterator[tuple[Buffer, torch.Tensor]]:
-        """The buffers that take memory now."""
+        """The buffers that take memory or disk space now."""
         yield from ((self._current(name), tensor) for name, tensor in self._tensors.items())
         for tensor in self._unedited.values():
             yield self._current(PARAM)._replace(numel=len(tensor), category="optimizer"), tensor
@@ -225,6 +251,8 @@ class Store:
     def _allocate(self, name: str) -> torch.Tensor:
         buffer, accelerator = self._current(name), get_accelerator()
         with torch.inference_mode(False):
+            if buffer.tier is Tier.DISK:
+                return DiskView.empty(buffer.numel, buffer.dtype, buffer.folder)
             if buffer.tier is Tier.HOST:
                 return accelerator.empty_host(buffer.numel, buffer.dtype, buffer.is_pinned)
             if name == PARAM:

@@ -3,7 +3,7 @@
 from zerocore import __version__
 from zerocore.optim.adam import is_fusable
 from zerocore.train_state import TrainState
-from zerocore.zero.plan import host_bytes
+from zerocore.zero.plan import disk_bytes, host_bytes
 
 
 def describe(run: TrainState, recomputation: str | None) -> list[str]:
@@ -20,6 +20,8 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
     ]
     if on_host := sum(host_bytes(bucket.store.declared) for bucket in model.buckets):
         lines.append(f"offload: {on_host / 2**30:.2f} GiB of host memory per rank")
+    if on_disk := sum(disk_bytes(bucket.store.declared) for bucket in model.buckets):
+        lines.append(f"offload: {on_disk / 2**30:.2f} GiB of NVMe per rank")
     if recomputation:
         lines.append(recomputation)
     if run.optimizer is None:

@@ -19,6 +19,7 @@ import xxhash
 from zerocore.comm.channel import Channel
 from zerocore.comm.encoding import encode
 from zerocore.comm.world import Ranks
+from zerocore.zero.disk.view import in_memory
 from zerocore.zero.params import Fragment
 
 # Equal operands may have been computed in different orders on different ranks.
@@ -78,7 +79,8 @@ class PendingEdits:
     def value(self, fragment: Fragment, count: int, scale: float) -> torch.Tensor:
         """The fragment's gradient after the first `count` edits, unscaled. It may be the shard."""
         edits = [self.edits[index] for index in self._indices.get(fragment, ()) if index < count]
-        value = fragment.grad.to(fragment.bucket.plan.master_dtype, copy=bool(edits) or scale != 1)
+        value = in_memory(fragment.grad)
+        value = value.to(fragment.bucket.plan.master_dtype, copy=bool(edits) or scale != 1)
         if scale != 1:
             value /= scale
         elements = torch.view_as_complex(value.view(-1, 2)) if _is_complex(fragment) else value

@@ -14,6 +14,7 @@ from zerocore.errors import UsageError
 from zerocore.zero.adoption import return_freed_memory
 from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
+from zerocore.zero.plan import Home
 from zerocore.zero.stage3.init import shard_alone, shard_pending
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import PARAM
@@ -120,8 +121,9 @@ def _shard_anew(bucket: Bucket, source: int) -> None:
     group, (info,) = bucket.group, bucket.plan.infos
     info.parameter.data = value = info.parameter.data.to(group.device).contiguous()
     group.broadcast(value.view(-1), source)
-    offload = bucket.is_offloaded, bucket.store.declared[PARAM].is_pinned
-    shard_alone(info.parameter, info.name, group.through_backend(), *offload)
+    declared = bucket.store.declared[PARAM]
+    home = Home(bucket.store.tier(PARAM), declared.is_pinned, declared.folder)
+    shard_alone(info.parameter, info.name, group.through_backend(), home)
 
 
 def _write(bucket: Bucket, values: dict[int, torch.Tensor], source: int) -> None:

@@ -12,19 +12,21 @@ from torch.nn.modules import module as torch_module
 from zerocore.accelerator import get_accelerator
 from zerocore.comm.collectives import Collectives
 from zerocore.comm.communicators import get_communicators
+from zerocore.comm.control import Control
 from zerocore.comm.world import ranks_of
-from zerocore.config import load_config
-from zerocore.errors import RankMismatchError, UnsupportedError
+from zerocore.config import Config, load_config
+from zerocore.errors import ConfigError, RankMismatchError, UnsupportedError
 from zerocore.parallel.mesh import shard_ranks
 from zerocore.parallel.placement import Placement, mark_of
 from zerocore.torch_internals import has_views
 from zerocore.zero import adoption
 from zerocore.zero.bucket import Bucket, BucketKey
+from zerocore.zero.disk.agreement import failing_together
 from zerocore.zero.layout import Sharding, lay_out
 from zerocore.zero.params import ParamInfo, lookup
-from zerocore.zero.plan import BucketPlan, declare_param, weight_dtype
+from zerocore.zero.plan import BucketPlan, Home, declare_param, weight_dtype
 from zerocore.zero.stage3.sharded_param import is_sharded, unsharders
-from zerocore.zero.store import PARAM
+from zerocore.zero.store import PARAM, Tier
 
 _open: list["Init"] = []
 
@@ -35,8 +37,8 @@ class Init(ContextDecorator):
     Constructors run as usual, since a parameter is unsharded whenever they touch it; all ranks
     must run the same ones. The first rank's values are kept. With `module`, that model is sharded
     at once. The dtype is `dtype`, else the config's, else the model's own. A nested
-    `Init(enabled=False)` suspends sharding. Shards go to the host with `remote_device="cpu"`
-    or the config's `offload_param`.
+    `Init(enabled=False)` suspends sharding. Shards go to the host or the disk as `remote_device`
+    or the config's `offload_param` says.
     """
 
     def __init__(
@@ -68,14 +70,13 @@ class Init(ContextDecorator):
             raise UnsupportedError(
                 "zero.Init does not quantize weights. Leave those arguments out."
             )
-        if remote_device == "nvme" or param_swapper is not None:
-            raise UnsupportedError('zero.Init does not offload to NVMe. Use remote_device="cpu".')
+        if param_swapper is not None:
+            raise UnsupportedError('zero.Init takes no param_swapper. Use remote_device="nvme".')
 
         source = config_dict_or_path if config is None else config
         settings = load_config({} if source is None else source)
         self._dtype = dtype or weight_dtype(settings)
-        on_host = "cpu" in (remote_device, settings.zero_optimization.offload_param.device)
-        self._offload = on_host, pin_memory
+        self._home = _home(remote_device, pin_memory, settings)
         communicators = get_communicators()
         group = sequence_data_parallel_group or data_parallel_group
         self._ranks = ranks_of(group) if group else shard_ranks(mpu)
@@ -169,7 +170,7 @@ class Init(ContextDecorator):
                         f"{by_rank[self._ranks[0]]} where rank {rank} built {other}. Use "
                         "zerocore.mark_local on a layer that is meant to differ."
                     )
-            shard_alone(parameter, name, self._collectives, *self._offload)
+            shard_alone(parameter, name, self._collectives, self._home)
 
 
 @contextmanager
@@ -192,9 +193,21 @@ def _parameters_from_sharded() -> Iterator[None]:
         nn.Parameter.__new__ = usual  # type: ignore[method-assign]
 
 
-def shard_alone(
-    parameter: nn.Parameter, name: str, group: Collectives, on_host: bool, pinned: bool
-) -> None:
+def _home(remote_device: str | None, pinned: bool, config: Config) -> Home:
+    section = config.zero_optimization.offload_param
+    if "nvme" not in (remote_device, section.device):
+        return Home(
+            Tier.HOST if "cpu" in (remote_device, section.device) else Tier.DEVICE, pinned, ""
+        )
+    if not section.nvme_path:
+        raise ConfigError(
+            'zero.Init(remote_device="nvme") needs a folder. Pass a config that has '
+            "zero_optimization.offload_param.nvme_path."
+        )
+    return Home(Tier.DISK, pinned, section.nvme_path)
+
+
+def shard_alone(parameter: nn.Parameter, name: str, group: Collectives, home: Home) -> None:
     """Shard one parameter as a bucket of its own, from the first rank's value."""
     info = ParamInfo(
         parameter, name, parameter.shape, parameter.dtype, Placement(group.ranks, group.size)
@@ -202,8 +215,9 @@ def shard_alone(
     (layout,) = lay_out([info.numel], info.numel, group.size)
     sharding = Sharding(group.ranks, group.size, group.size, reshards=True)
     plan = BucketPlan.of([info], layout, sharding, stage=3)
-    buffers = {PARAM: declare_param(plan, on_host, pinned)}
-    adoption.fill(Bucket(plan, buffers, group, BucketKey(group.order.next_serial())))
+    buffers = {PARAM: declare_param(plan, home)}
+    with failing_together(Control("zero.Init", [group.order]), home.tier is Tier.DISK):
+        adoption.fill(Bucket(plan, buffers, group, BucketKey(group.order.next_serial())))
     adoption.return_freed_memory(plan.numel)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from zerocore.errors import UsageError
 from zerocore.torch_internals import get_data, has_tensors, make_subclass, set_data
 from zerocore.zero.aliases import move_to_private_copies
+from zerocore.zero.disk.view import DiskView
 from zerocore.zero.layout import overlap
 from zerocore.zero.store import PARAM
 
@@ -28,7 +29,9 @@ class Loans:
 
     def lend(self, index: int) -> torch.Tensor:
         """A flat alias of the shard."""
-        bucket, shard = self.bucket, make_subclass(_Shard, self._alias(index).data)
+        if isinstance(alias := self._alias(index), DiskView):  # Its extent counts the writes.
+            return alias
+        bucket, shard = self.bucket, make_subclass(_Shard, alias.data)
         vars(shard).update(fragment=bucket.fragments[index])
         bucket.edits.watch(index, shard)
         return shard
@@ -42,6 +45,9 @@ class Loans:
                 f"The ds_tensor of {info.name} holds {shard.numel()} elements of {shard.dtype} on "
                 f"this rank, but was given {value.numel()} of {value.dtype}. Start from its `data`."
             )
+        if isinstance(shard, DiskView):
+            bucket.write_shard(index, value.detach().reshape(-1))
+            return shard
         if value.data_ptr() == shard.data_ptr():
             return shard
         device, value = shard.device, value.detach().reshape(-1)
@@ -98,6 +104,9 @@ class Loans:
         bucket.passes.before_write()
         self._expect_write(index)
         shard = bucket.store[PARAM][self._place(index)]
+        if isinstance(shard, DiskView):
+            bucket.order.kept.note_loan(token := torch.UntypedStorage())
+            return DiskView(shard.extent, shard, token)
         if (storage := self._storages.get(index)) is None:
             start = int(shard.storage_offset()) * shard.itemsize
             storage = self._storages[index] = shard.untyped_storage()[start : start + shard.nbytes]

@@ -1,0 +1,1 @@
+"""The store's disk tier, which the config calls "nvme"."""

@@ -24,7 +24,7 @@ from tests.parity import (
 )
 from tests.ranks import logged
 from zerocore import utils
-from zerocore.memory import memory_report
+from zerocore.memory.live import memory_report
 from zerocore.optim.lion import Lion
 
 BF16 = {"bf16": {"enabled": True}}

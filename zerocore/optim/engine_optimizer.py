@@ -93,6 +93,8 @@ class EngineOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's share of the state. Only a checkpoint can move to other ranks."""
         shards = self._shards
+        for param_copy in filter(None, (each.param_copy for each in shards.model.trained_buckets)):
+            param_copy.adopt_edits()
         shards.adopt_state_edits()
         fragments = {each.info.name: _encode(shards, each) for each in shards.model.fragments()}
         groups = group_settings(self.param_groups)

@@ -48,8 +48,8 @@ def check_disk_space(control: Control, needed: Iterable[Buffer], freed: Iterable
     for rank, reports in control.run_and_gather(lambda: list(map(describe, sizes))).items():
         for disk, *figures in reports:
             by_disk[tuple(disk)].append((rank, *figures))
-    for (host, _), reports in by_disk.items():
-        ranks, paths, needs, reused, seen = zip(*reports, strict=True)
+    for (host, _), sharers in by_disk.items():
+        ranks, paths, needs, reused, seen = zip(*sharers, strict=True)
         if sum(needs) > (free := min(seen) + sum(reused)):
             raise DiskError(
                 f"NVMe offload needs {sum(needs) / 2**30:.2f} GiB in {paths[0]} on {host}, for "

@@ -37,7 +37,7 @@ def collector() -> list[str]:
 @contextmanager
 def putting_off() -> Iterator[list[str]]:
     """A block that lists disk errors. One that is raised all the same only ends the block."""
-    outer, errors = _block.errors, []
+    outer, errors = _block.errors, list[str]()
     _block.errors = errors
     try:
         yield errors

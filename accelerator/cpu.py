@@ -131,8 +131,8 @@ class CpuAccelerator(Accelerator):
     def available_memory(self, device_index: int | None = None) -> int:
         return host.available_memory()
 
-    def cache_freed_memory(self) -> None:
-        host.keep_free_memory()
+    def cache_freed_memory(self, enabled: bool = True) -> None:
+        host.keep_free_memory(enabled)
 
     def empty_cache(self) -> None:
         host.release_free_memory()

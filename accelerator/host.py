@@ -16,7 +16,7 @@ import torch
 from zerocore.accelerator import cgroup
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
-_LARGEST_MMAP_THRESHOLD = 32 * 2**20
+_LARGEST_MMAP_THRESHOLD, _LEAN_THRESHOLD = 32 * 2**20, 2**19
 
 
 @functools.cache
@@ -66,17 +66,18 @@ def reset_peak_resident_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def keep_free_memory() -> None:
+def keep_free_memory(enabled: bool = True) -> None:
     """Have glibc keep freed pages for reuse, unless the environment sets its thresholds.
 
     It would otherwise return each step's activations and gradients, and fault them in again.
+    Unless `enabled` it does return them, and so leaves no holes in its heap.
     """
     variables = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_")
     is_set = "_threshold" in os.environ.get("GLIBC_TUNABLES", "") or os.environ.keys() & variables
     libc = ctypes.CDLL(None)
     if not is_set and hasattr(libc, "malloc_trim"):
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if enabled else _LEAN_THRESHOLD)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD if enabled else _LEAN_THRESHOLD)
 
 
 def release_free_memory() -> None:

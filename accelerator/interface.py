@@ -132,8 +132,11 @@ class Accelerator(ABC):
     @abstractmethod
     def available_memory(self, device_index: int | None = None) -> int: ...
 
-    def cache_freed_memory(self) -> None:  # noqa: B027
-        """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does."""
+    def cache_freed_memory(self, enabled: bool = True) -> None:  # noqa: B027
+        """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does.
+
+        Unless `enabled`, large blocks go back at once instead, which is slower and leaner.
+        """
 
     @abstractmethod
     def empty_cache(self) -> None: ...

@@ -1,6 +1,6 @@
 """Trains a 200M-parameter GPT with its state on a disk, and measures the memory and the update.
 
-    zerocore --num_gpus 2 --module benchmarks.nvme [--folder DIR] [--depth N] [--json FILE]
+    zerocore --num_gpus 2 --module benchmarks.nvme [--folder DIR] [--width N] [--depth N] [--json FILE]
 
 Memory is the peak of a rank's resident set since it started, which includes Python and torch.
 `step` and raw transfers of the same bytes take turns, so that the disk's moods hit both alike. The
@@ -23,11 +23,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 import torch.distributed as dist
-from benchmarks.training.workload import ADAMW, Workload, next_token_loss
 
 import zerocore
+from benchmarks.training.workload import ADAMW, Workload, next_token_loss
 from zerocore.accelerator.host import peak_resident_memory
 
 MIB = 2**20
@@ -88,9 +87,11 @@ def run(workload: Workload, folder: str) -> dict[str, float]:
         "gradient_accumulation_steps": workload.accumulation,
         "optimizer": {"type": "AdamW", "params": ADAMW},
         "bf16": {"enabled": workload.bf16},
+        "activation_checkpointing": {"enabled": True},
         "zero_optimization": {"stage": 3, "offload_optimizer": offload, "offload_param": offload},
     }
-    peaks = {"at the start": peak_resident_memory()}
+    torch.optim.AdamW([torch.zeros(1)])  # It imports much of torch.
+    peaks = {"of Python and torch alone": peak_resident_memory()}
     with zerocore.zero.Init(config=config):
         model = workload.model()
     engine, *_ = zerocore.initialize(model=model, config=config)
@@ -121,7 +122,9 @@ def run(workload: Workload, folder: str) -> dict[str, float]:
             passes, before = timed(window), transferred()
             step = timed(engine.step)
             read, written = (new - old for new, old in zip(transferred(), before, strict=True))
-            rounds.append((passes, step, *(timed(raw.transfer, read, written, *w) for w in RAW_WAYS)))
+            rounds.append(
+                (passes, step, *(timed(raw.transfer, read, written, *w) for w in RAW_WAYS))
+            )
     engine.destroy()
     passes, step, *raws = map(statistics.median, zip(*rounds, strict=True))
     return {
@@ -142,8 +145,8 @@ def run(workload: Workload, folder: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="on the disk to measure")
-    parser.add_argument("--width", type=int, default=768)
-    parser.add_argument("--depth", type=int, default=28)
+    parser.add_argument("--width", type=int, default=384)
+    parser.add_argument("--depth", type=int, default=112)
     parser.add_argument("--accumulation", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--steps", type=int, default=5, help="that are timed")

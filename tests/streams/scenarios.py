@@ -5,6 +5,7 @@ None reads a loss or uploads a batch between steps, since such a wait would hide
 
 import contextlib
 import math
+import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -247,6 +248,9 @@ def _by_name():
     for kind, zero in (("Lamb", both), ("Muon", {})):
         config = config_for(3, zero=zero, optimizer={"type": kind}, **BF16)
         yield kind, Scenario(train, config, make_optimizer=None)
+    on_disk = {"device": "nvme", "nvme_path": tempfile.gettempdir()}
+    for name, stage in (("offload_optimizer", 2), ("offload_param", 3)):
+        yield f"nvme-{name}", Scenario(train, config_for(stage, 2, {name: on_disk}, **BF16))
     yield "pageable", Scenario(train, config_for(3, zero=dict.fromkeys(both, pageable), **BF16))
     yield "diverging", Scenario(diverge, config_for(3))
     yield "replay", Scenario(leave_a_replay, config_for(3))

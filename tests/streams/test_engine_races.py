@@ -38,6 +38,9 @@ NOT_FOR_TENSORS = {
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
+    "zero/disk/file.py": "",  # The disk's threads, whose buffers it hands over in program order.
+    "zero/disk/gradients.py": "self.wait_for_downloads",  # Else the last gradient is dropped.
+    "checkpoint/background.py": "handle.wait",  # A thread that does nothing.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.

@@ -234,7 +234,7 @@ class _Gradients:
         in_flight = packed + unsent + is_scattered * (output if self._on_gpu else packed)
         summed = 0
         if shard.tier is Tier.DISK:  # The host's buffers for it count as model state.
-            summed = shard.nbytes
+            summed = shard.nbytes * self._on_gpu
         elif shard.tier is Tier.HOST:
             if not self._on_gpu:  # The ranks' parts are added up before they leave.
                 output = summed = shard.nbytes

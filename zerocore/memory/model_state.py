@@ -62,12 +62,12 @@ def plan_model_state(
     elif isinstance(optimizer, Muon):
         more = _second_moments(model, config, shards)
     sizes[factory.tier]["optimizer"] += more
-    sizes[Tier.HOST]["buffers"] += _in_transit(planned, config)
+    sizes[Tier.HOST]["buffers"] += _in_transit(planned, config, on_gpu)
     device, host, disk = (Breakdown(**sizes[tier]) for tier in Tier)
     return ModelState(mesh, planned, device, host, disk, factory.tier, on_gpu, optimizer, update)
 
 
-def _in_transit(planned: ModelPlan, config: Config) -> int:
+def _in_transit(planned: ModelPlan, config: Config, on_gpu: bool) -> int:
     """The most host memory that bytes on their way to or from the disk take."""
     shard = gradient = per_element = total = 0
     for buffers in planned.buckets.values():
@@ -78,8 +78,8 @@ def _in_transit(planned: ModelPlan, config: Config) -> int:
             gradient = max(gradient, buffers[GRAD].nbytes)
             per_element = max(per_element, sum(each.dtype.itemsize for each in buffers.values()))
     # A shard is read beside the next, and each download beside the sum that it is added to.
-    in_pass = 2 * shard + 2 * (MOST_DOWNLOADS + 1) * gradient
-    in_update = (tiles_ahead(config) + 1) * tile_numel(config) * per_element
+    in_pass = 2 * shard + (2 * (MOST_DOWNLOADS + 1) if on_gpu else 1) * gradient
+    in_update = (tiles_ahead(config) + 1) * tile_numel(config, not on_gpu) * per_element
     return min(total, max(in_pass, in_update) + max(MOST_UNWRITTEN, gradient))
 
 

@@ -291,7 +291,7 @@ class ShardedModel:
                 self.all_gather_params(call)
         collectives.trim()
         return_freed_memory(sum(plan.numel for plan in planned.buckets))
-        get_accelerator().cache_freed_memory()
+        get_accelerator().cache_freed_memory(not self.uses_disk)
 
     def _attach_buckets(self, call: str) -> None:
         for bucket in self.buckets:

@@ -30,12 +30,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from zerocore.accelerator import get_accelerator
 from zerocore.errors import DiskError, UsageError
 from zerocore.zero.disk import failures
+from zerocore.zero.disk.staging import BLOCK, Staging
 
-#: Direct transfers need offsets, lengths and addresses that are multiples of this.
-BLOCK = 4096
 #: Bytes that may wait in memory to be written, before a writer has to wait.
 MOST_UNWRITTEN = 2**24
 _THREADS = 8
@@ -75,7 +73,7 @@ class Extent:
     def read(self, start: int, stop: int, pinned: bool = False, ahead: bool = True) -> Read:
         """Start reading some bytes. Unless `ahead`, this thread does it now."""
         blocks = self._blocks(start, stop)
-        staged = aligned_empty(len(blocks), pinned)
+        staged = self.file.staging.empty(len(blocks), pinned)
         memory, file = staged.numpy(), self.file
         done = file.submit(blocks, False, lambda: file.read(blocks.start, memory), self, ahead)
         return Read(staged[start % BLOCK :][: stop - start], done)
@@ -98,6 +96,7 @@ class DiskFile:
     def __init__(self, folder: str) -> None:
         self.folder, self.reserved = folder, 0
         self.failure: str | None = None
+        self.staging = Staging()
         self._pid, self._end = os.getpid(), 0
         self._gaps: list[range] = []
         self._released: deque[range] = deque()  # The collector may add to it at any time.
@@ -282,20 +281,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def finish_writes() -> None:
-    """Wait for all of this process's."""
+    """Wait for all of this process's, and give back the memory that they took."""
     for file in list(_files.values()):
         file.limit_unwritten(0)
-
-
-def aligned_empty(nbytes: int, pinned: bool) -> torch.Tensor:
-    """Bytes of host memory that a direct transfer can use."""
-    empty = get_accelerator().empty_host
-    with torch.inference_mode(False):
-        # Pinned memory is mostly aligned, and comes in powers of two that a spare block may double.
-        if pinned and (memory := empty(nbytes, torch.uint8, True, True)).data_ptr() % BLOCK == 0:
-            return memory
-        memory = empty(nbytes + BLOCK, torch.uint8, pinned, True)
-        return memory[-memory.data_ptr() % BLOCK :][:nbytes]
+        file.staging.trim()
 
 
 def _make_direct(descriptor: int) -> bool:

@@ -27,14 +27,15 @@ if TYPE_CHECKING:
     from zerocore.zero.bucket import Bucket
     from zerocore.zero.model import ShardedModel
 
-# Its buffers are 4 MiB each in fp32, which is long enough for a request to reach a disk's rate.
-_TILE_NUMEL = 2**20
+# In fp32 a request is then 2 or 4 MiB, enough for a disk's full rate. CPU ranks lack memory.
+_HOST_TILE, _DEVICE_TILE = 2**19, 2**20
 _BUFFERS_OF_AN_UPDATE = 4
 
 
-def tile_numel(config: Config) -> int:
+def tile_numel(config: Config, on_host: bool) -> int:
     """The most elements in a tile. No block of an 8-bit moment is cut."""
-    return max(BLOCK, min(_TILE_NUMEL, config.zero_optimization.sub_group_size) // BLOCK * BLOCK)
+    longest = _HOST_TILE if on_host else _DEVICE_TILE
+    return max(BLOCK, min(longest, config.zero_optimization.sub_group_size) // BLOCK * BLOCK)
 
 
 def tiles_ahead(config: Config) -> int:
@@ -47,6 +48,7 @@ class Tile:
 
     def __init__(self, bucket: "Bucket", span: range, fragments: list[Fragment]) -> None:
         self.span, self.fragments, self._store = span, fragments, bucket.store
+        self._shard_numel = bucket.plan.optimizer_numel
         self._arrivals: dict[str, Callable[[], torch.Tensor]] = {}
         self._tensors: dict[str, torch.Tensor] = {}
 
@@ -54,13 +56,14 @@ class Tile:
         """Start bringing in a buffer, or the one that stands in for it."""
         if (name := self._store.resolve(name)) in self._arrivals:
             return
-        home, is_pinned = self._home(name), self._store.declared[GRAD].is_pinned
-        if isinstance(home, DiskView):
-            read = home.read()
-            self._arrivals[name] = lambda: read.finish().view(home.dtype)
+        shard, part = self._home(name)
+        if isinstance(shard, DiskView):
+            read = shard.read(part)
+            self._arrivals[name] = lambda: read.finish().view(shard.dtype)
         elif self._store.tier(name) is Tier.HOST:
-            self._arrivals[name] = lambda: home
+            self._arrivals[name] = lambda: shard[part]
         else:
+            home, is_pinned = shard[part], self._store.declared[GRAD].is_pinned
             staged = get_accelerator().empty_host(len(home), home.dtype, is_pinned, True)
             downloaded = host_copies().to_host(staged, home)
 
@@ -87,14 +90,18 @@ class Tile:
         for name, tensor in self._tensors.items():
             if name == GRAD:
                 continue
-            if isinstance(home := self._home(name), DiskView):
-                home.write(tensor)
+            shard, part = self._home(name)
+            if isinstance(shard, DiskView):
+                shard.write(tensor, part.start)
             elif self._store.tier(name) is Tier.DEVICE:
-                host_copies().to_device(home, tensor).wait()
+                host_copies().to_device(shard[part], tensor).wait()
 
-    def _home(self, name: str) -> torch.Tensor:
-        block = self._store.declared[name].block
-        return self._store.shard(name)[self.span.start // block : self.span.stop // block]
+    def _home(self, name: str) -> tuple[torch.Tensor, slice]:
+        """The optimizer shard and the tile's part of it. Slicing a `DiskView` would be slow."""
+        store, block = self._store, self._store.declared[name].block
+        is_whole = store.declared[name].numel * block == self._shard_numel
+        part = slice(self.span.start // block, self.span.stop // block)
+        return store[name] if is_whole else store.shard(name), part
 
     def _overlap(self, fragment: Fragment) -> tuple[slice, slice]:
         return overlap(self.span, range(fragment.in_shard.start, fragment.in_shard.stop))
@@ -104,7 +111,8 @@ def used_tiles(
     model: "ShardedModel", names: Callable[[Tile], Iterable[str]], further: int = 1
 ) -> Iterator[Tile]:
     """The tiles that have a gradient, with `names` read ahead. Each used fragment is in some."""
-    length, waiting, numel = tile_numel(model.config), deque[Tile](), 0
+    length = tile_numel(model.config, model.device.type == "cpu")
+    waiting, numel = deque[Tile](), 0
     most = further * tiles_ahead(model.config) * length
     for bucket in model.trained_buckets:
         for tile in _cut(bucket, list(bucket.used_fragments()), length):

@@ -10,7 +10,7 @@ from torch import Tensor
 from zerocore.errors import DiskError
 from zerocore.torch_internals import tree_map_only, wrapper_tensor, written_arguments
 from zerocore.zero.disk import failures
-from zerocore.zero.disk.file import DiskFile, Extent, Read, aligned_empty
+from zerocore.zero.disk.file import DiskFile, Extent, Read
 from zerocore.zero.stored_view import StoredView, layout_of, span_of
 
 _aten = torch.ops.aten
@@ -20,7 +20,7 @@ _BLIND = {
     *(_aten.new_empty, _aten.new_full, _aten.new_zeros),
 }
 _NOT_BY_LAYOUT = {_aten._conj, _aten._neg_view}
-_HOST = torch.device("cpu")
+_HOST, _ALL = torch.device("cpu"), slice(None)
 
 
 class DiskView(StoredView):
@@ -86,23 +86,26 @@ class DiskView(StoredView):
     def numpy(self, *, force: bool = False) -> Any:
         return self._fetch().as_strided(self.shape, self.stride()).numpy()
 
-    def read(self, pinned: bool = False, ahead: bool = True) -> Read:
-        """Start reading the bytes from its first element to its last."""
-        span, width = span_of(self), self.itemsize
+    def read(self, part: slice = _ALL, pinned: bool = False, ahead: bool = True) -> Read:
+        """Start reading the bytes from its first element to its last, or a `part` of those."""
+        span, width = span_of(self)[part], self.itemsize
         return self.extent.read(span.start * width, span.stop * width, pinned, ahead)
 
-    def write(self, values: Tensor) -> None:
-        """Start writing the same range from a flat host tensor, which must not change any more."""
+    def write(self, values: Tensor, start: int = 0) -> None:
+        """Start writing elements of that range from a flat host tensor, which must not change."""
         if len(values):
-            self.extent.write(span_of(self).start * self.itemsize, values)
+            self.extent.write((span_of(self).start + start) * self.itemsize, values)
+
+    def staged(self, pinned: bool = False) -> Tensor:
+        """Uninitialized host memory for the range, which `write` need not copy."""
+        nbytes = len(span_of(self)) * self.itemsize
+        return self.extent.file.staging.empty(nbytes, pinned).view(self.dtype)
 
     def _fetch(self, is_blind: bool = False) -> Tensor:
-        """That range, flat, in host memory."""
-        nbytes = len(span_of(self)) * self.itemsize
-        if not nbytes:
+        if not self.numel():
             return torch.empty(0, dtype=self.dtype, device=_HOST)
         if is_blind and self.is_contiguous():
-            return aligned_empty(nbytes, False).view(self.dtype)
+            return self.staged()
         read = self.read(ahead=False)
         try:
             return read.finish().view(self.dtype)

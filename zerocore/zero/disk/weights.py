@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from zerocore.errors import DiskError
-from zerocore.zero.disk.file import Extent, Read, aligned_empty
+from zerocore.zero.disk.file import Extent, Read
 from zerocore.zero.disk.view import DiskView, poisoned
 from zerocore.zero.host_copies import host_copies
 from zerocore.zero.store import PARAM, PARAM_COPY, Store, Tier
@@ -26,7 +26,7 @@ class ShardReader:
         """Its elements in host memory, or else NaN and why."""
         extent, ahead, self._ahead = shard.extent, self._ahead, None
         is_ahead = ahead is not None and (ahead[0](), ahead[1]) == (extent, extent.writes)
-        read = ahead[2] if ahead and is_ahead else shard.read(pinned)
+        read = ahead[2] if ahead and is_ahead else shard.read(pinned=pinned)
         self._following[self._last_two] = weakref.ref(extent)
         self._last_two = self._last_two[1], id(extent)
         if (guess := self._following.get(self._last_two)) and (following := guess()):
@@ -59,13 +59,13 @@ class DiskParamCopy:
         """Start writing what the optimizer wrote to the parameters, unless that is under way."""
         if self._is_written:
             return
-        copy, declared = self._store[PARAM_COPY], self._store.declared[PARAM]
-        staged = aligned_empty(copy.nbytes, declared.is_pinned).view(copy.dtype)
+        copy, shard = self._store[PARAM_COPY], self._shard()
+        staged = shard.staged(self._store.declared[PARAM].is_pinned)
         if self._store.tier(PARAM_COPY) is Tier.HOST:
             staged.copy_(copy)
         else:
             host_copies().to_host(staged, copy).synchronize()
-        self._shard().write(staged)
+        shard.write(staged)
         self._is_written = True
 
     def wait_for_write_back(self) -> None:

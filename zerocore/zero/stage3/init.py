@@ -77,6 +77,8 @@ class Init(ContextDecorator):
         settings = load_config({} if source is None else source)
         self._dtype = dtype or weight_dtype(settings)
         self._home = _home(remote_device, pin_memory, settings)
+        if self._home.tier is Tier.DISK:
+            get_accelerator().cache_freed_memory(False)
         communicators = get_communicators()
         group = sequence_data_parallel_group or data_parallel_group
         self._ranks = ranks_of(group) if group else shard_ranks(mpu)

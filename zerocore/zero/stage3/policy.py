@@ -65,7 +65,9 @@ def prefetch_limits(config: Config, bucket_numels: Iterable[int]) -> PrefetchLim
     """The limits for an engine with these sharded buckets."""
     zero = config.zero_optimization
     room = max(0, zero.stage3_max_live_parameters - max(bucket_numels, default=0))
-    return PrefetchLimits(min(zero.stage3_prefetch_bucket_size, room), room)
+    # From a disk only the next unit is, since the shard after it is being read meanwhile.
+    usual = 1 if zero.offload_param.device == "nvme" else room
+    return PrefetchLimits(min(zero.stage3_prefetch_bucket_size, room, usual), room)
 
 
 class UnshardPolicy:

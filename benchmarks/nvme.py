@@ -1,6 +1,6 @@
 """Trains a 200M-parameter GPT with its state on a disk, and measures the memory and the update.
 
-    zerocore --num_gpus 2 --module benchmarks.nvme [--folder DIR] [--width N] [--depth N] [--json FILE]
+    zerocore --num_gpus 2 --module benchmarks.nvme [--folder DIR] [--width N] [--depth N]
 
 Memory is the peak of a rank's resident set since it started, which includes Python and torch.
 `step` and raw transfers of the same bytes take turns, so that the disk's moods hit both alike. The
@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 
 import zerocore

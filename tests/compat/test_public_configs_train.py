@@ -29,11 +29,14 @@ def exact_loss(model):
     return sum(reference(batch(rank, 0)).square().mean().item() for rank in range(2))
 
 
-def train(path):
+def train(path, folder):
     """The loss before and after four applied updates, or why the config was refused."""
     config = filled(read_config(path))
     if not config.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu"}:
         config["train_micro_batch_size_per_gpu"] = 4
+    for section in config.get("zero_optimization", {}).values():
+        if isinstance(section, dict) and "nvme_path" in section:
+            section["nvme_path"] = str(folder)
     model = seeded(Net)
     optimizer = None if "optimizer" in config else adamw(model.parameters())
     try:
@@ -54,11 +57,11 @@ def train(path):
 
 
 @pytest.mark.skipif(not CONFIGS, reason="../shared/configs is absent")
-def test_55_train_and_five_are_refused_by_name(ranks):
-    outcomes = {path.name: ranks(2).run(train, path)[0] for path in CONFIGS}
+def test_56_train_and_four_are_refused_by_name(ranks, tmp_path):
+    outcomes = {path.name: ranks(2).run(train, path, tmp_path)[0] for path in CONFIGS}
     refusals = [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
-    for feature in ("1-bit Adam", "Automatic tensor", "Autotuning", "NVMe", "Sparse attention"):
+    for feature in ("1-bit Adam", "Automatic tensor", "Autotuning", "Sparse attention"):
         assert sum(feature in refusal for refusal in refusals) == 1
     losses = {name: pair for name, pair in outcomes.items() if not isinstance(pair, str)}
-    assert len(losses) == 55, refusals
+    assert len(losses) == 56, refusals
     assert [name for name, (before, after) in losses.items() if not after < before] == []

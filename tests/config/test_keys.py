@@ -163,7 +163,7 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         (zenflow(topk_ratio=1), "zenflow.topk_ratio = 1: Use a number above 0, below 1."),
         (zenflow(select_strategy="Step", select_interval=2, update_interval=4), "at least"),
         (zenflow() | {"optimizer": {"type": "SGD"}}, 'ZenFlow needs "Adam" or "AdamW".'),
-        (zero(offload_optimizer={"device": "NVMe"}), "NVMe offload is not supported"),
+        (zero(stage=1, offload_optimizer={"device": "NVMe"}), "nvme_path"),
         (zero(zero_quantized_gradients=True), "Quantized communication is not supported"),
         ({"optimizer": {"type": "onebitadam"}}, "1-bit Adam"),
         ({"sparse_attention": {"mode": "fixed"}}, "Sparse attention is not supported"),

@@ -109,6 +109,7 @@ class Restoration:
             run.accumulation.resume(run.accumulation.micro_steps, position=0)
         if self._random is not None:
             restore_random_state(self._random)
+        run.model.check_disk()
 
     def _object(self, name: str) -> Any:
         record = self._found.find("object", name)

@@ -28,6 +28,7 @@ from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
 from zerocore.zero.changes import ChangeDetector
 from zerocore.zero.describe import ParamGroups
 from zerocore.zero.disk.agreement import failing_together
+from zerocore.zero.disk.file import finish_writes
 from zerocore.zero.disk.view import DiskView
 from zerocore.zero.disk.weights import ShardReader
 from zerocore.zero.grads.accumulation import Accumulation
@@ -190,8 +191,11 @@ class ShardedModel:
             raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
 
     def check_disk(self) -> None:
-        """Raise if state on the disk has been lost, on this rank."""
-        for bucket in self.buckets if self.uses_disk else ():
+        """Raise if state on the disk has been lost on this rank, by any write so far."""
+        if not self.uses_disk:
+            return
+        finish_writes()
+        for bucket in self.buckets:
             for _, tensor in bucket.store.allocated():
                 if isinstance(tensor, DiskView) and tensor.extent.file.failure is not None:
                     raise DiskError(tensor.extent.file.failure)

@@ -169,7 +169,7 @@ class DiskFile:
                 message = (
                     f"{'Writing to' if is_write else 'Reading from'} nvme_path {self.folder} "
                     f"failed: {error.strerror}. The state there is lost. Check the disk, and "
-                    "resume from the last checkpoint."
+                    "restart from the last checkpoint."
                 )
                 self._fail(message, errors)
             except BaseException:

@@ -70,9 +70,11 @@ class DiskView(StoredView):
 
         plain_args, plain_kwargs = tree_map_only(cls, plain, given)
         result = op(*plain_args, **plain_kwargs)
-        for view in written_arguments(op, *given):
+        written = written_arguments(op, *given), written_arguments(op, plain_args, plain_kwargs)
+        for view, new in zip(*written, strict=True):
             if isinstance(view, cls):
                 view.write(fetched[id(view)])
+                result = view if result is new else result
         return result
 
     @property

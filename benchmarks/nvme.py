@@ -16,7 +16,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -28,7 +28,7 @@ import torch.distributed as dist
 
 import zerocore
 from benchmarks.training.workload import ADAMW, Workload, next_token_loss
-from zerocore.accelerator.host import peak_resident_memory
+from zerocore.accelerator.host import peak_resident_memory, reset_peak_resident_memory
 
 MIB = 2**20
 RAW_WAYS = [(2, 16 * MIB), (8, 4 * MIB)]  # Threads, and bytes in a request.
@@ -67,6 +67,10 @@ def largest(value: float) -> float:
     return max(values)
 
 
+def peak() -> float:
+    return largest(peak_resident_memory()) / 1e6
+
+
 def timed(action: Callable[..., Any], *arguments: Any) -> float:
     """The slowest rank's seconds."""
     dist.barrier()
@@ -81,7 +85,7 @@ def transferred() -> tuple[int, int]:
     return counters.read_bytes, counters.write_bytes
 
 
-def run(workload: Workload, folder: str) -> dict[str, float]:
+def run(workload: Workload, folder: str) -> Iterator[tuple[str, float]]:
     offload = {"device": "nvme", "nvme_path": folder}
     config = {
         "train_micro_batch_size_per_gpu": workload.rows,
@@ -92,11 +96,12 @@ def run(workload: Workload, folder: str) -> dict[str, float]:
         "zero_optimization": {"stage": 3, "offload_optimizer": offload, "offload_param": offload},
     }
     torch.optim.AdamW([torch.zeros(1)])  # It imports much of torch.
-    peaks = {"of Python and torch alone": peak_resident_memory()}
+    yield "peak MB, of Python and torch alone", peak()
     with zerocore.zero.Init(config=config):
         model = workload.model()
     engine, *_ = zerocore.initialize(model=model, config=config)
-    peaks["after initialize"] = peak_resident_memory()
+    yield "parameters", sum(each.ds_numel for each in model.parameters())
+    yield "peak MB, after initialize", peak()
     tokens, losses = workload.batch(dist.get_rank()).to(engine.device), []
 
     def window() -> None:
@@ -109,38 +114,38 @@ def run(workload: Workload, folder: str) -> dict[str, float]:
     for _ in range(workload.warm_up):
         window()
         engine.step()
-    peaks["after training"] = peak_resident_memory()
-    engine.save_checkpoint(saves := Path(folder, f"zerocore-benchmark-{os.getppid()}"))
-    engine.load_checkpoint(saves)
-    peaks["after a save and a load"] = peak_resident_memory()
-    dist.barrier()
-    shutil.rmtree(saves, ignore_errors=True)
-    os.sync()
-
+    yield "peak MB, after training", peak()
     on_disk, rounds = engine.memory_report().disk.total, []
+    yield "MB on the disk for each rank", on_disk / 1e6
+
     with closing(RawFile(folder, on_disk)) as raw:
         for _ in range(workload.steps):
             passes, before = timed(window), transferred()
             step = timed(engine.step)
             read, written = (new - old for new, old in zip(transferred(), before, strict=True))
-            rounds.append(
-                (passes, step, *(timed(raw.transfer, read, written, *w) for w in RAW_WAYS))
-            )
-    engine.destroy()
+            raws = [timed(raw.transfer, read, written, *way) for way in RAW_WAYS]
+            rounds.append((passes, step, *raws))
     passes, step, *raws = map(statistics.median, zip(*rounds, strict=True))
-    return {
-        "parameters": workload.parameters(),
+    yield from {
         "first loss": losses[0],
         "last loss": losses[-1],
-        "MB on the disk for each rank": on_disk / 1e6,
-        **{f"peak MB {name}": largest(peak) / 1e6 for name, peak in peaks.items()},
         "MB read in step": read / 1e6,
         "MB written in step": written / 1e6,
         "seconds in forward and backward": passes,
         "seconds in step": step,
         "seconds raw": min(raws),
         "step / raw": step / min(raws),
-    }
+    }.items()
+
+    reset_peak_resident_memory()
+    saves = Path(folder, f"zerocore-benchmark-{os.getppid()}")
+    try:
+        engine.save_checkpoint(saves)
+        engine.load_checkpoint(saves)
+        yield "peak MB in a save and a load", peak()
+    finally:
+        shutil.rmtree(saves, ignore_errors=True)
+    engine.destroy()
 
 
 def main() -> None:
@@ -156,11 +161,12 @@ def main() -> None:
     options = vars(parser.parse_args())
     folder, target, _ = map(options.pop, ("folder", "json", "local_rank"))
     zerocore.init_distributed()
-    report = run(Workload(**options, warm_up=3), folder)
-    if dist.get_rank() == 0:
-        print(*(f"{name:<36}{value:>16,.2f}" for name, value in report.items()), sep="\n")
-        if target:
-            target.write_text(json.dumps(report, indent=2))
+    report = {}
+    for name, report[name] in run(Workload(**options, warm_up=3), folder):
+        if dist.get_rank() == 0:
+            print(f"{name:<36}{report[name]:>16,.2f}", flush=True)
+    if target and dist.get_rank() == 0:
+        target.write_text(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":

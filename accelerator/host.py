@@ -16,7 +16,7 @@ import torch
 from zerocore.accelerator import cgroup
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
-_LARGEST_MMAP_THRESHOLD, _LEAN_THRESHOLD = 32 * 2**20, 2**19
+_LARGEST_MMAP_THRESHOLD, _LEAN_THRESHOLD = 32 * 2**20, 2**16
 
 
 @functools.cache

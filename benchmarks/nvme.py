@@ -14,6 +14,7 @@ import mmap
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -160,6 +161,9 @@ def main() -> None:
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     options = vars(parser.parse_args())
     folder, target, _ = map(options.pop, ("folder", "json", "local_rank"))
+    if zerocore.get_accelerator().name == "cpu":
+        # A CPU build of torch comes without Triton, but loads one that it finds, which is large.
+        sys.modules["triton"] = None
     zerocore.init_distributed()
     report = {}
     for name, report[name] in run(Workload(**options, warm_up=3), folder):

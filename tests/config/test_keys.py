@@ -143,7 +143,7 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         (zero(stage=True), "zero_optimization.stage = true: Use 0, 1, 2 or 3."),
         (zero(reduce_bucket_size="500MB"), 'reduce_bucket_size = "500MB": Use a size'),
         (zero(max_live_parameters=-1), "zero_optimization.max_live_parameters = -1: Use a size"),
-        (zero(offload_param={"device": "gpu"}), 'device = "gpu": Use "none" or "cpu".'),
+        (zero(offload_param={"device": "gpu"}), 'device = "gpu": Use "none", "cpu" or "nvme".'),
         ({"train_batch_size": 2.5}, "train_batch_size = 2.5: Use a whole number, 1 or more."),
         ({"gradient_clipping": float("nan")}, "gradient_clipping = NaN: Use a number"),
         ({"fp16": True}, "fp16 = true: Use a section"),

@@ -216,6 +216,7 @@ def test_memory_stays_far_below_the_state(fresh_ranks, tmp_path):
 
     for held, cached, rise in fresh_ranks(2).run(measure):
         assert held >= 48 * 640 * 640 * 16 / 2  # 157 MB.
-        assert rise < held / 4
+        # Three tiles of four buffers, the writes that may wait, and a few layers: 52 MB.
+        assert rise < 3 * 4 * 2**21 + file.MOST_UNWRITTEN + 6 * 4 * 640 * 640
         assert cached == 0 or re.search("tmpfs", subprocess.getoutput(f"stat -fc %T {tmp_path}"))
     shutil.rmtree(tmp_path)

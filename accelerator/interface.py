@@ -148,8 +148,11 @@ class Accelerator(ABC):
             "reserved_bytes.all.peak": self.max_memory_reserved(device_index),
         }
 
-    def cache_freed_memory(self) -> None:  # noqa: B027
-        """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does."""
+    def cache_freed_memory(self, enabled: bool = True) -> None:  # noqa: B027
+        """Keep freed memory for reuse until `empty_cache`, as a GPU's allocator always does.
+
+        Unless `enabled`, large blocks go back at once instead, which is slower and leaner.
+        """
 
     @abstractmethod
     def empty_cache(self) -> None: ...

@@ -41,11 +41,13 @@ def one_group_skips_a_block(model, rank, index):
 
 
 @pytest.mark.parametrize("same_host", TRANSPORTS)
-def test_training_equals_one_process(ranks, same_host):
+def test_training_equals_one_process(ranks, same_host, tmp_path):
     def check():
         options = {"same_host_transport": same_host}
         for config in (replicas(1, **options), replicas(3, zero=OFFLOAD, **options)):
             check_parity(Net, config, make_optimizer=adamw)
+        disk = {key: {"device": "nvme", "nvme_path": str(tmp_path)} for key in OFFLOAD}
+        check_parity(Net, replicas(3, zero=disk, **options), make_optimizer=adamw, steps=2)
         check_parity(Net, replicas(3, size=1, **options))
         check_parity(Net, replicas(3, **options), init=True)
         for stage in (2, 3):

@@ -104,6 +104,7 @@ def plan(
         job=_describe(job, settings, batch),
         device=peak.device,
         host=peak.host,
+        disk=peak.disk,
         peak_phase=peak.phase,
         activations_after_forward=traced.after_forward if traced else None,
         trace_error=trace_error,
@@ -191,6 +192,8 @@ def _describe(job: Job, config: Config, batch: BatchSizes) -> str:
     switches = {
         "optimizer offload": zero.offload_optimizer.device == "cpu",
         "parameter offload": zero.offload_param.device == "cpu",
+        "optimizer on NVMe": zero.offload_optimizer.device == "nvme",
+        "parameters on NVMe": zero.offload_param.device == "nvme",
         "activation checkpointing": config.activation_checkpointing.enabled,
         "tiling": bool(config.sequence_tile_size),
         f"1/{config.sequence_parallel_size} of each sequence": config.sequence_parallel_size > 1,

@@ -79,10 +79,11 @@ def split_model(
         split = splits.get(id(parameter))
         if is_by_script and split is not None:
             continue
-        old = fragment.bucket if (fragment := lookup(parameter)) and is_sharded(parameter) else None
+        fragment = lookup(parameter)
+        home = fragment.bucket.home if fragment and is_sharded(parameter) else None
         make_ordinary(parameter, _own_part(parameter, split, group))
-        if old is not None:  # At once, since the unsharded model may not fit.
-            shard_alone(parameter, name, collectives, old.is_offloaded, pinned=False)
+        if home is not None:  # At once, since the unsharded model may not fit.
+            shard_alone(parameter, name, collectives, home)
     for buffer in (each for each in model.buffers() if type(each) is torch.Tensor):
         buffer.copy_(_from_first(buffer, group))
     _share_generators(group)

@@ -12,7 +12,7 @@ import torch
 
 from zerocore.comm.collectives import Handle
 from zerocore.zero.bucket import Bucket
-from zerocore.zero.store import GRAD
+from zerocore.zero.store import GRAD, Tier
 
 _MOST_IN_FLIGHT = 2  # With offload each is a copy on the device.
 
@@ -30,6 +30,11 @@ def average_across_groups(buckets: Iterable[Bucket]) -> None:
         for bucket in buckets:
             if (peers := bucket.across_groups).size > 1 and bucket.grad_shard.used:
                 shard = bucket.store[GRAD]
-                in_flight.append((shard, peers.all_reduce(shard.to(peers.device).div_(peers.size))))
+                own = shard
+                if bucket.store.tier(GRAD) is not Tier.DEVICE:
+                    own = torch.empty(len(shard), dtype=shard.dtype, device=peers.device).copy_(
+                        shard
+                    )
+                in_flight.append((shard, peers.all_reduce(own.div_(peers.size))))
                 finish(_MOST_IN_FLIGHT)
         finish(0)

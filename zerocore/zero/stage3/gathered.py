@@ -16,7 +16,6 @@ from zerocore.zero.bucket import Bucket
 from zerocore.zero.params import lookup
 from zerocore.zero.stage3.init import shard_alone, shard_pending
 from zerocore.zero.stage3.scheduler import scheduler
-from zerocore.zero.store import PARAM
 from zerocore.zero.views import checked_value
 
 
@@ -120,8 +119,7 @@ def _shard_anew(bucket: Bucket, source: int) -> None:
     group, (info,) = bucket.group, bucket.plan.infos
     info.parameter.data = value = info.parameter.data.to(group.device).contiguous()
     group.broadcast(value.view(-1), source)
-    offload = bucket.is_offloaded, bucket.store.declared[PARAM].is_pinned
-    shard_alone(info.parameter, info.name, group.through_backend(), *offload)
+    shard_alone(info.parameter, info.name, group.through_backend(), bucket.home)
 
 
 def _write(bucket: Bucket, values: dict[int, torch.Tensor], source: int) -> None:

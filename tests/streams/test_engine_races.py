@@ -35,14 +35,13 @@ NOT_FOR_TENSORS = {
     "zero/grads/stand_in.py": "",  # A collective of the script's own.
     "comm/gloo.py": "work.wait",  # CPU ranks only.
     "comm/gloo_setup.py": "",  # The store, and greetings between hosts.
-    "checkpoint/background.py": "self._has_ended",  # Files.
+    "checkpoint/background.py": ("self._has_ended", "handle.wait"),  # Files.
     "checkpoint/checkpointer.py": "save.wait",  # Files.
     "optim/zenflow/worker.py": "thread.submit",  # Setting up a thread.
     "zero/grads/shard.py": "self.wait_for_downloads",  # It bounds the host's memory.
     "optim/zenflow/optimizer.py": "worker.wait([worker.last",  # It bounds the device's.
     "zero/disk/file.py": "",  # The disk's threads, whose buffers it hands over in program order.
     "zero/disk/gradients.py": "self.wait_for_downloads",  # Else the last gradient is dropped.
-    "checkpoint/background.py": "handle.wait",  # A thread that does nothing.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
     "phases.py": "self._marks",  # Timings.

@@ -79,7 +79,7 @@ class _Logits(Tensor):
         return logits
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, lambda each: each.recipe.compute(), (args, kwargs or {}))
         return func(*args, **kwargs)
 

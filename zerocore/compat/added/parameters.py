@@ -12,7 +12,6 @@ from zerocore.compat import groups
 from zerocore.zero.params import Fragment, lookup
 from zerocore.zero.stage3.gathered import GatheredParameters
 from zerocore.zero.stage3.init import shard_alone
-from zerocore.zero.store import PARAM
 
 _Parameters = Iterable[nn.Parameter] | None
 
@@ -85,10 +84,9 @@ def partition(
 def convert_to_zero_parameters(own: Fragment, param_list: Iterable[nn.Parameter]) -> None:
     """Shard more parameters as this one is sharded, from the first rank's values."""
     bucket = own.bucket
-    offload = bucket.is_offloaded, bucket.store.declared[PARAM].is_pinned
     for parameter in param_list:
         if lookup(parameter) is None:
-            shard_alone(parameter, "A parameter", bucket.group.through_backend(), *offload)
+            shard_alone(parameter, "A parameter", bucket.group.through_backend(), bucket.home)
 
 
 _METHODS = (

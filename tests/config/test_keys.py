@@ -143,13 +143,13 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         (zero(stage=True), "zero_optimization.stage = true: Use 0, 1, 2 or 3."),
         (zero(reduce_bucket_size="500MB"), 'reduce_bucket_size = "500MB": Use a size'),
         (zero(max_live_parameters=-1), "zero_optimization.max_live_parameters = -1: Use a size"),
-        (zero(offload_param={"device": "gpu"}), 'device = "gpu": Use "none" or "cpu".'),
+        (zero(offload_param={"device": "gpu"}), 'device = "gpu": Use "none", "cpu" or "nvme".'),
         ({"train_batch_size": 2.5}, "train_batch_size = 2.5: Use a whole number, 1 or more."),
         ({"gradient_clipping": float("nan")}, "gradient_clipping = NaN: Use a number"),
         ({"fp16": True}, "fp16 = true: Use a section"),
         ({"bfloat16": {"enabled": "maybe"}}, 'bfloat16.enabled = "maybe": Use true or false.'),
         ('{"fp16": {\n"enabled": True,\n}}', "is read as text up to the end of its line"),
-        ({"fp16": {"loss_scale_window": 0}}, "fp16.loss_scale_window = 0: Use a whole number"),
+        ({"fp16": {"loss_scale_window": -1}}, "fp16.loss_scale_window = -1: Use a whole number"),
         ({"torch_autocast": {"dtype": "fp32"}}, 'dtype = "fp32": Use "fp16" or "bf16".'),
         ({"optimizer": {"params": {"lr": 1}}}, "optimizer.type: It is needed"),
         (adam(betas=[0.9, 1]), "optimizer.params.betas = [0.9, 1]: Use two numbers"),
@@ -163,12 +163,12 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         (zenflow(topk_ratio=1), "zenflow.topk_ratio = 1: Use a number above 0, below 1."),
         (zenflow(select_strategy="Step", select_interval=2, update_interval=4), "at least"),
         (zenflow() | {"optimizer": {"type": "SGD"}}, 'ZenFlow needs "Adam" or "AdamW".'),
-        (zero(offload_optimizer={"device": "NVMe"}), "NVMe offload is not supported"),
+        (zero(stage=1, offload_optimizer={"device": "NVMe"}), "nvme_path"),
         (zero(zero_quantized_gradients=True), "Quantized communication is not supported"),
         ({"optimizer": {"type": "onebitadam"}}, "1-bit Adam"),
         ({"sparse_attention": {"mode": "fixed"}}, "Sparse attention is not supported"),
         ({"autotuning": {"enabled": "true"}}, "Autotuning is not supported"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "tensor parallelism is not supported"),
+        ({"expert_parallel": {"enabled": True}}, "expert parallelism .MoE. is not supported"),
         ({"compression_training": {"a": {"b": {"enabled": True}}}}, "Compression training"),
         ({"gradient_allreduce_op": "sum"}, "Gradients are always averaged"),
         ({"data_types": {"param_dtype": "bf16"}}, "select float32"),
@@ -200,7 +200,7 @@ def test_all_bad_values_are_reported_at_once():
         (adam(momentum=0.9), "This type takes lr, weight_decay"),
         ({"optimizer": {"type": "AdamW."}}, "No class has that name. Did you mean AdamW?"),
         ({"xyz": 1}, "xyz = 1: Unknown key."),
-        ({"flops_profiler": {"enabled": True}}, "No effect."),
+        ({"memory_breakdown": True}, "No effect."),
         (zero(stage=2, offload_param={"device": "cpu"}), "No effect at stage 2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -254,3 +254,14 @@ def test_loading_does_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_what_deepspeed_trains_with_is_accepted():
+    zeros = {"min_loss_scale": 0, "loss_scale_window": 0}
+    for fp16 in ({"enabled": False}, {"enabled": True, "loss_scale": 128}):
+        assert load_config({"fp16": fp16 | zeros}).fp16.min_loss_scale == 0
+    with pytest.raises(ConfigError, match=r"(?s)min_loss_scale = 0: A dynamic.*loss_scale_window"):
+        load_config({"fp16": {"enabled": True} | zeros})
+    flags = {"gradient_clipping": True, "flops_profiler": True, "comms_logger": False}
+    config = load_config({"strict": True, **flags, **zero(grad_hooks=False)})
+    assert config.gradient_clipping == 1 and config.flops_profiler.enabled

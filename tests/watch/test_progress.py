@@ -110,10 +110,21 @@ def test_only_a_step_that_reports_reads_the_loss_or_meets_the_ranks(ranks):
             with meet as meetings, torch.profiler.profile() as trace:
                 engine._reporter.note_loss(torch.ones(()))
                 engine.global_steps, engine.train_state.verdict = 1, mock.Mock(norm=1.0)
-                engine._reporter.after_update()
+                engine._reporter.after_update(8)
         return meetings.call_count, sum(event.name == "aten::item" for event in trace.events())
 
     def run():
         return costs(), costs(steps_per_print=2), costs(steps_per_print=1)
 
     assert ranks(2).run(run) == [((0, 0), (0, 0), (1, 1))] * 2
+
+
+def test_the_summary_names_a_schedule_that_the_script_keeps_to_itself(ranks):
+    def scheduled(parameters):
+        return torch.optim.lr_scheduler.StepLR(sgd(parameters), 1).optimizer
+
+    def run():
+        with logged(logging.INFO) as lines, engine_for(seeded(Net), config_for(1), scheduled):
+            return lines[-1:]
+
+    assert ranks(2).run(run) == [["optimizer: SGD, the script's own schedule, clipping at 1"], []]

@@ -13,13 +13,14 @@ from zerocore.checkpoint.consolidate import consolidated_state_dict
 from zerocore.checkpoint.folder import Folder
 from zerocore.checkpoint.matching import Matching
 from zerocore.checkpoint.model_folder import write_state_dict
-from zerocore.checkpoint.progress import place_in_job, position_of
+from zerocore.checkpoint.progress import model_sizes, place_in_job, position_of
 from zerocore.checkpoint.reader import Reader
 from zerocore.checkpoint.restore import LoadOptions, Restoration
 from zerocore.checkpoint.under_way import saving
+from zerocore.checkpoint.writer import Slice
 from zerocore.comm.control import Control
 from zerocore.comm.world import Ranks
-from zerocore.errors import CheckpointError, RankMismatchError, UsageError
+from zerocore.errors import CheckpointError, DiskError, RankMismatchError, UsageError
 from zerocore.interrupts import interrupts
 from zerocore.log import is_first_rank, logger, warn_once
 from zerocore.train_state import TrainState
@@ -71,8 +72,8 @@ class Checkpointer:
             keep_last,
             neighbours,
             folder_ranks,
-            data_parallel_size=len(self._run.mesh.shard),
-            model_parallel_size=len(self._run.mesh.model),
+            len(self._run.mesh.shard),
+            *model_sizes(self._run.mesh),
         )
 
         model = self._model
@@ -83,7 +84,13 @@ class Checkpointer:
         if not async_save:
             commit(control, destination, slices)
             return True
-        copies = control.run(lambda: [each.copied() for each in reversed(list(slices))])
+        live = control.run(lambda: list(slices))
+        copies = control.run(lambda: _copies(live))
+        if model.uses_disk and control.max(copies is None):
+            del copies
+            commit(control, destination, live)
+            return SaveHandle.finished()
+        assert copies is not None
         self._background = aside = self._background or control.for_background_threads()
         freed_as_written = (copies.pop() for _ in range(len(copies)))
         self._running_save = SaveHandle(lambda: commit(aside, destination, freed_as_written))
@@ -149,7 +156,6 @@ class Checkpointer:
                 f"{call} needs the training state, but this engine was destroyed, or a later "
                 "`initialize` took over its parameters. Call it before, or on the newer engine."
             )
-        self._model.check_on_device(f"{call}()")
         self._model.follow_changes(for_checkpoint=True)
         return self._run.mesh.control(call, CheckpointError)
 
@@ -160,6 +166,7 @@ class Checkpointer:
         return control
 
     def _check_whole(self) -> None:
+        self._model.check_disk()
         if self._run.is_half_updated:
             raise CheckpointError(
                 "An interrupt has cut an update short, so only some weights have it. Resume from "
@@ -172,7 +179,7 @@ class Checkpointer:
             self._model.reducer.visible.apply_edits()
         control.barrier()
         control.run(self._adopt_edits)
-        control.run(self._model.reducer.drain)
+        control.run(self._model.reducer.complete_shards)
 
     def _adopt_edits(self) -> None:
         self._model.adopt_edits()
@@ -234,6 +241,15 @@ def _share_folders(control: Control, root: Path, is_node_local: bool) -> tuple[R
     if not is_node_local and len(here) < len(places) and is_first_rank():
         warn_once("The ranks save to different folders. Copy all of them into one before a load.")
     return here if is_node_local else tuple(places), here
+
+
+def _copies(slices: list[Slice]) -> list[Slice] | None:
+    """In reverse. None if those on the disk have no room there."""
+    try:
+        return [each.copied() for each in reversed(slices)]
+    except DiskError as error:
+        logger.warning("This save is not in the background. %s", error)
+        return None
 
 
 def _check_save_arguments(save_dir: Folder, tag: str, client_state: Any, keep_last: Any) -> None:

@@ -9,10 +9,13 @@ from zerocore.config.sections import (
     AutocastConfig,
     Bf16Config,
     CheckpointConfig,
+    CommsLoggerConfig,
     CompileConfig,
     DataTypesConfig,
     FileMonitorConfig,
+    FlopsProfilerConfig,
     Fp16Config,
+    TensorParallelConfig,
     WandbConfig,
 )
 from zerocore.config.values import (
@@ -21,19 +24,18 @@ from zerocore.config.values import (
     Dtype,
     Expects,
     Flag,
+    GroupSize,
     Interval,
-    Number,
+    NumberOrFlag,
     PositiveCount,
     PositiveNumber,
     Switch,
     SwitchedByPresence,
-    SwitchedBySize,
     Text,
 )
 from zerocore.config.zero import ZeroConfig
 
 _ONE_DIVISOR = "Gradients are divided by the number of ranks in one fixed place."
-_USE_PROFILER = "This report is not produced. Use `torch.profiler`."
 
 _ReduceOp = Annotated[Literal["mean", "sum"], AnyCase, Expects('"mean"')]
 
@@ -55,13 +57,21 @@ class Config(Section):
         None, "Micro-batches per optimizer step; 1 unless the two sizes imply more."
     )
     managed_gradient_accumulation: Flag = works(True, "If false, every `step()` updates.")
-    gradient_clipping: Number = works(1.0, "Limit of the global gradient norm; 0 is no limit.")
+    gradient_clipping: NumberOrFlag = works(
+        1.0, "Limit of the global gradient norm; 0 is no limit."
+    )
     max_consecutive_skips: Count = works(50, "Raise after so many skips in a row; 0 is never.")
     scale_local_gradients: Flag = works(
         True, "Divide rank-local parameters' gradients by the data-parallel size, like the rest."
     )
     communication_data_type: Dtype | None = works(
         None, "The dtype in which gradients are reduced; by default the model's."
+    )
+    sequence_parallel_size: GroupSize = works(
+        1, "Among how many ranks the script splits each sequence. Their gradients are summed."
+    )
+    sequence_tile_size: Count = works(
+        0, "Above 0, run a Hugging Face model's MLPs and loss on this many tokens at a time."
     )
     same_host_transport: Flag = works(True, "CPU ranks of one host talk through shared memory.")
     dataloader_drop_last: Flag = works(False, "The engine's loader drops an incomplete last batch.")
@@ -85,11 +95,16 @@ class Config(Section):
     activation_checkpointing: ActivationCheckpointingConfig = works(
         ActivationCheckpointingConfig(), "Trade compute for activation memory."
     )
+    tensor_parallel: TensorParallelConfig = works(
+        TensorParallelConfig(), "Split each large layer among ranks."
+    )
     compile: CompileConfig = works(CompileConfig(), "Run the blocks through `torch.compile`.")
     checkpoint: CheckpointConfig = works(CheckpointConfig(), "How checkpoints are stored.")
     tensorboard: FileMonitorConfig = works(FileMonitorConfig(), "Metrics for TensorBoard.")
     csv_monitor: FileMonitorConfig = works(FileMonitorConfig(), "Metrics as CSV files.")
     wandb: WandbConfig = works(WandbConfig(), "Metrics for Weights & Biases.")
+    flops_profiler: FlopsProfilerConfig = works(FlopsProfilerConfig(), "Operations by module.")
+    comms_logger: CommsLoggerConfig = works(CommsLoggerConfig(), "Collectives by kind and size.")
 
     zero_allow_untested_optimizer: Flag | None = hint("No optimizer needs permission.")
     zero_force_ds_cpu_optimizer: Flag | None = hint("Offload needs no particular optimizer class.")
@@ -100,26 +115,22 @@ class Config(Section):
     graph_harvesting: Flag | None = hint("The update is already fused.")
     data_parallel_size: PositiveCount | None = hint("It follows from the process group.")
     seq_parallel_communication_data_type: Dtype | None = works(
-        None, "Replaces `communication_data_type` under a sequence-parallel `mpu`. Unset: fp32."
+        None, "Replaces `communication_data_type` under sequence parallelism. Unset: fp32."
     )
     use_data_before_expert_parallelism: Flag | None = hint("There is no expert parallelism.")
     vocabulary_size: Count | None = hint("It only sets off DeepSpeed's advice on alignment.")
-    aio: Switch | None = hint("It tunes NVMe offload, which is not in use.")
+    aio: Switch | None = hint("NVMe offload sizes its own requests, and needs no libaio.")
     pipeline: Switch | None = hint("It tunes pipeline modules, which `initialize` refuses.")
     timers: Switch | None = hint("`steps_per_print` alone decides what is reported.")
     log_level: Text | None = hint("Set the level of Python's `zerocore` logger.", warns=True)
     disable_python_gc: Flag | None = hint("Call `gc.disable()` in the script.", warns=True)
     dump_state: Flag | None = hint("`zerocore check` lists what is in effect.", warns=True)
-    memory_breakdown: Flag | None = hint(_USE_PROFILER, warns=True)
-    flops_profiler: Switch | None = hint(_USE_PROFILER, warns=True)
-    comms_logger: Switch | None = hint(_USE_PROFILER, warns=True)
+    memory_breakdown: Flag | None = hint("Call `engine.memory_report()`.", warns=True)
 
     gradient_allreduce_op: _ReduceOp = refused(
         "Gradients are always averaged. For a sum, multiply the loss by the world size.", "mean"
     )
     amp: Switch = refused("Apex AMP is not supported. Use `torch_autocast`, `bf16` or `fp16`.")
-    sequence_parallel_size: Count = refused("Sequence parallelism is not supported. Use 1.", 1)
-    tensor_parallel: SwitchedBySize = _out_of_scope("Automatic tensor parallelism")
     expert_parallel: Switch = _out_of_scope("Automatic expert parallelism (MoE)")
     sparse_attention: SwitchedByPresence = _out_of_scope("Sparse attention")
     autotuning: Switch = _out_of_scope("Autotuning")

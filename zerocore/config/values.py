@@ -6,7 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, StrictBool, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    StrictBool,
+    WithJsonSchema,
+)
 from pydantic_core import CoreSchema, core_schema
 
 
@@ -53,6 +60,10 @@ def _number(value: Any) -> Any:
 def _flag(value: Any) -> Any:
     value = unquote(value)
     return bool(value) if value in (0, 1) else value
+
+
+def _flag_as_number(value: Any) -> Any:
+    return int(value) if isinstance(value := unquote(value), bool) else value
 
 
 def _size(value: Any) -> Any:
@@ -104,6 +115,8 @@ Interval = Annotated[
 ]
 CountOrAuto = Annotated[PositiveCount | Literal["auto"], Expects('1 or more, or "auto"')]
 Number = Annotated[_Real, Field(ge=0), Numeric, Expects("a number, 0 or more")]
+# DeepSpeed checks no type, so there true is 1.
+NumberOrFlag = Annotated[Number, BeforeValidator(_flag_as_number), Expects("a number, 0 or more")]
 PositiveNumber = Annotated[_Real, Field(gt=0), Numeric, Expects("a number above 0")]
 Share = Annotated[_Real, Field(ge=0, le=1), Numeric, Expects("a number from 0 to 1")]
 ProperShare = Annotated[_Real, Field(gt=0, lt=1), Numeric, Expects("a number above 0, below 1")]
@@ -147,15 +160,10 @@ def _is_present(section: Any) -> Any:
     return _is_enabled(section)
 
 
-def _splits_tensors(section: Any) -> Any:
-    if isinstance(section, dict) and "enabled" not in section:
-        size = unquote(section.get("autotp_size"))
-        return not (size in (None, 0, 1) or is_auto(size))
-    return _is_enabled(section)
-
+#: A number of ranks, for which 0 means 1.
+GroupSize = Annotated[Count, AfterValidator(lambda size: size or 1)]
 
 # Sections of features that zerocore lacks. All that is kept of one is whether it is switched on.
 _Opaque = Annotated[bool, WithJsonSchema({"type": ["object", "boolean"]}), Expects("a section")]
 Switch = Annotated[_Opaque, BeforeValidator(_is_enabled)]
 SwitchedByPresence = Annotated[_Opaque, BeforeValidator(_is_present)]
-SwitchedBySize = Annotated[_Opaque, BeforeValidator(_splits_tensors)]

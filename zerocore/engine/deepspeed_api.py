@@ -11,7 +11,7 @@ from zerocore.comm.world import get_local_rank
 from zerocore.config import BatchSizes, Config
 from zerocore.errors import ConfigError
 from zerocore.optim.engine_optimizer import EngineOptimizer
-from zerocore.parallel.mesh import data_parallel_group
+from zerocore.parallel.mesh import script_group
 from zerocore.train_state import TrainState
 
 
@@ -89,7 +89,7 @@ class DeepSpeedApi(nn.Module):
 
     @property
     def data_parallel_group(self) -> Any:
-        return data_parallel_group(self.mpu)
+        return script_group(self.mpu, "batch")
 
     def get_batch_info(self) -> tuple[int, int, int]:
         sizes = self.train_state.batch_sizes
@@ -144,13 +144,12 @@ class DeepSpeedApi(nn.Module):
         return self.settings.zero_optimization.offload_optimizer.device == "cpu"
 
     def zero_offload_optimizer(self) -> Any:
-        return (
-            self.settings.zero_optimization.offload_optimizer if self.zero_cpu_offload() else None
-        )
+        section = self.settings.zero_optimization.offload_optimizer
+        return None if section.device == "none" else section
 
     def zero_offload_param(self) -> Any:
         section = self.settings.zero_optimization.offload_param
-        return section if section.device == "cpu" else None
+        return None if section.device == "none" else section
 
     def gradient_clipping(self) -> float:
         return self.settings.gradient_clipping

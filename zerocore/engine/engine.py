@@ -37,6 +37,7 @@ from zerocore.zero.stage3.gathered import outside_gathered_parameters
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
 from zerocore.zero.streaming import stream_weights
+from zerocore.zero.tensor_parallel import InputCheck
 
 
 class Engine(DeepSpeedApi):
@@ -58,6 +59,7 @@ class Engine(DeepSpeedApi):
         self.recomputation = Recomputation(self.module, run.config)
         self._sharded = run.model
         self._checkpointer = Checkpointer(run)
+        self._check_inputs = InputCheck(run.mesh)
         self._step_calls = StepCalls(run.model.reducer)
         self._step_applied = self._has_followed = False
         run.model.on_rebuild.append(self.recomputation.apply)
@@ -81,12 +83,13 @@ class Engine(DeepSpeedApi):
         if OffloadStateTypeEnum.lp_params in self._sharded.offloaded:
             self._sharded.check_on_device("forward()")
         if not torch.compiler.is_compiling():
+            self._check_inputs(args, kwargs)
             self._begin_forward()
         fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:
             args = tree_map_only(torch.Tensor, _to_half, args)
         casting = torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-        with self._phase("forward"), casting:
+        with self._phase("forward"), casting, self._reporter.profiler.counting(is_backward=False):
             return self.module(*args, **kwargs)
 
     def _begin_forward(self) -> None:
@@ -94,6 +97,7 @@ class Engine(DeepSpeedApi):
             interrupts.deliver_if_due()
             return
         interrupts.note_training()
+        self._reporter.throughput.note_forward()
         self._sharded.follow_changes_if_idle()
         self._has_followed = True
 
@@ -130,7 +134,8 @@ class Engine(DeepSpeedApi):
         run = self.train_state
         steps = run.accumulation.steps if scale_wrt_gas else 1
         scheduler.policy.update_follows = run.accumulation.managed and run.accumulation.is_boundary
-        with self._phase("backward"), backward_pass.managed(divides_by_accumulation=scale_wrt_gas):
+        counting = self._reporter.profiler.counting(is_backward=True)
+        with self._phase("backward"), backward_pass.managed(scale_wrt_gas), counting:
             # Tensors outside any engine get the window's share too, as under DeepSpeed.
             self._scaled(loss, run.loss_scaler.scale / steps).backward(retain_graph=retain_graph)
         share = loss / steps
@@ -159,18 +164,22 @@ class Engine(DeepSpeedApi):
     def _check_can_step(self) -> None:
         self._check_trains("step")
         if not self.train_state.accumulation.syncing:
-            raise UsageError("step() cannot be called inside no_sync(). Call it after the block.")
+            raise UsageError(
+                "step() cannot be called inside no_sync() or coalesce_grad_reduction(). Call it "
+                "after the block."
+            )
 
     def _end_micro_batch(self, updates: bool, lr_kwargs: dict[str, Any] | None) -> None:
         """Without `lr_kwargs` the scheduler stays where it is."""
-        self._step_applied = False
+        self._step_applied, samples = False, self._count_samples() if updates else 0
         interrupts.note_training()
         if updates:
             self._sharded.follow_changes(in_step=True)
             self._checkpointer.raise_save_errors()
             with self._phase("optimizer"), outside_gathered_parameters(self._sharded):
-                self._update(lr_kwargs)
-            self._reporter.after_update()
+                self._update(samples, lr_kwargs)
+            self._reporter.after_update(samples)
+        self._reporter.throughput.note_step(samples)
         self._sharded.reducer.visible.close()
         self.train_state.accumulation.micro_steps += 1
         if updates:
@@ -178,11 +187,18 @@ class Engine(DeepSpeedApi):
             if interrupts.is_on_all_ranks:
                 interrupts.deliver()
 
-    def _update(self, lr_kwargs: dict[str, Any] | None) -> None:
+    def _count_samples(self) -> int:
+        """Of the window that ends. Unless the script counts its micro-batches, the config says."""
+        sizes, backwards = self.train_state.batch_sizes, self._step_calls.end_window()
+        if self.train_state.accumulation.managed:
+            return sizes.total
+        return backwards * sizes.micro * self.dp_world_size
+
+    def _update(self, samples: int, lr_kwargs: dict[str, Any] | None) -> None:
         assert self.optimizer is not None
         verdict = self.train_state.judge_step()
         self._step_applied, self.optimizer.overflow = verdict.apply, not verdict.apply
-        self.train_state.finish_step(verdict)
+        self.train_state.finish_step(verdict, samples)
         if verdict.apply and self.lr_scheduler is not None and lr_kwargs is not None:
             self.lr_scheduler.step(**lr_kwargs)
 
@@ -201,8 +217,24 @@ class Engine(DeepSpeedApi):
                 f"no_sync() needs whole gradients, which stage {self._sharded.stage} does not "
                 "keep. Remove it, or use stage 0 or 1."
             )
+        with self._summing_locally("no_sync"):
+            yield
+
+    @contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """A block whose backward calls share one reduction, at its end. All ranks enter it.
+
+        Meanwhile each rank holds whole gradients, at any stage.
+        """
+        self._check_trains(call := "coalesce_grad_reduction")
+        with self._summing_locally(call):
+            yield
+        self._sharded.reduce_gradients(call)
+
+    @contextmanager
+    def _summing_locally(self, call: str) -> Iterator[None]:
         if not self.train_state.accumulation.syncing:
-            raise UsageError("no_sync() cannot be nested. Remove the inner one.")
+            raise UsageError(f"{call}() cannot be nested. Remove the inner block.")
         self.train_state.accumulation.syncing = False
         try:
             yield
@@ -274,7 +306,8 @@ class Engine(DeepSpeedApi):
         soon as the state is copied. `keep_last` then prunes the tag's series to that many.
         """
         options = save_latest, exclude_frozen_parameters, async_save, keep_last
-        return self._checkpointer.save(save_dir, tag, client_state, *options)
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.save(save_dir, tag, client_state, *options)
 
     def load_checkpoint(
         self,
@@ -300,7 +333,7 @@ class Engine(DeepSpeedApi):
             progress=not load_module_only,
             custom_load_fn=custom_load_fn,
         )
-        with outside_gathered_parameters(self._sharded):
+        with offload_states.reloaded(self._sharded), outside_gathered_parameters(self._sharded):
             return self._checkpointer.load(load_dir, tag, options, trust_pickles)
 
     def save_16bit_model(
@@ -310,16 +343,18 @@ class Engine(DeepSpeedApi):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the module's `state_dict` with `torch.save`. Returns whether it was written."""
-        return self._checkpointer.save_16bit_model(
-            save_dir, save_filename, exclude_frozen_parameters
-        )
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.save_16bit_model(
+                save_dir, save_filename, exclude_frozen_parameters
+            )
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """The full `state_dict` on the first rank, and None elsewhere. accelerate calls this."""
         call = "_zero3_consolidated_16bit_state_dict"
-        return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
+        with offload_states.reloaded(self._sharded):
+            return self._checkpointer.full_state_dict(call, exclude_frozen_parameters)
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 

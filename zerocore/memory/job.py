@@ -12,7 +12,9 @@ from zerocore.memory.buffers import DISTINCT_MICRO_BATCHES, Held, play_window
 from zerocore.memory.model_state import ModelState, plan_model_state
 from zerocore.memory.models import Input
 from zerocore.memory.optimizers import Trial
+from zerocore.memory.parallel import own_tokens
 from zerocore.memory.tracing import Event, Kind, Loss, Mark, Trace, trace
+from zerocore.zero.store import Tier
 
 # A trace at this many times the config's micro-batch shows what each further sample costs.
 _FAR_BATCH_FACTOR = 64
@@ -24,6 +26,7 @@ class Peak:
 
     device: Breakdown
     host: Breakdown  # Of all the ranks of one host.
+    disk: Breakdown  # The same.
     phase: str | None = None  # Where the device's peak falls; None without a trace.
 
 
@@ -49,7 +52,7 @@ class Job:
         self._windows: dict[Hashable, np.ndarray] = {}
 
     def state(self, config: Config) -> ModelState:
-        key = (config.zero_optimization, config.data_types)
+        key = (config.zero_optimization, config.data_types, config.sequence_parallel_size)
         if key not in self._states:
             place = self.ranks, self.on_gpu, self._shares_memory(config)
             self._states[key] = plan_model_state(self.model, config, self.trial, *place)
@@ -58,7 +61,9 @@ class Job:
     def floor(self, config: Config) -> Peak:
         """Model state alone, which needs no trace."""
         state = self.state(config)
-        return Peak(state.device, state.host * self.ranks_per_host)
+        return Peak(
+            state.device, state.host * self.ranks_per_host, state.disk * self.ranks_per_host
+        )
 
     def peak(self, config: Config, batch: BatchSizes) -> Peak:
         """Model state, with the engine's buffers and the activations at their worst moment."""
@@ -81,14 +86,17 @@ class Job:
             buffers=int(window[worst][Held.ON_HOST]), activations=int(model[worst][Kind.ON_HOST])
         )
         update = Breakdown(buffers=state.update_bytes)
-        if config.zero_optimization.offload_optimizer.device == "cpu":
+        if state.optimizer_tier is not Tier.DEVICE:
             host = max(host, update, key=lambda each: each.total)
         elif update.total > device.total:
             device, phase = update, "the update"
-        return Peak(state.device + device, (state.host + host) * self.ranks_per_host, phase)
+        host, disk = (each * self.ranks_per_host for each in (state.host + host, state.disk))
+        return Peak(state.device + device, host, disk, phase)
 
     def trace(self, config: Config, micro_batch: int) -> Trace:
         """The trace at the config's own micro-batch, or one interpolated between two traces."""
+        if config.sequence_tile_size:  # The number of tiles, and so the marks, follow the size.
+            return self._tiled_trace(config, micro_batch)
         near = self._exact_trace(config, self.micro_batch)
         if micro_batch == self.micro_batch:
             return near
@@ -105,18 +113,28 @@ class Job:
                 return replace(near, sizes=near.sizes + share * (other.sizes - near.sizes))
         return replace(near, sizes=near.sizes * max(1, micro_batch / self.micro_batch))
 
+    def _tiled_trace(self, config: Config, size: int) -> Trace:
+        """Above the config's micro-batch this is an upper bound, since tiles do not grow."""
+        traced = self._exact_trace(config, min(size, self.micro_batch))
+        return replace(traced, sizes=traced.sizes * max(1, size / self.micro_batch))
+
     def _exact_trace(self, config: Config, size: int) -> Trace:
-        key = (config.activation_checkpointing, size)
+        key = (_trace_key(config), size)
         if key not in self._traces:
-            self._traces[key] = trace(self.model, self.inputs, size, config, self.on_gpu, self.loss)
+            inputs = own_tokens(self.inputs, config.sequence_parallel_size)
+            self._traces[key] = trace(self.model, inputs, size, config, self.on_gpu, self.loss)
         return self._traces[key]
 
     def _shares_memory(self, config: Config) -> bool:
         return config.same_host_transport and self.ranks == self.ranks_per_host and not self.on_gpu
 
     def _window(self, config: Config, traced: Trace, steps: int) -> np.ndarray:
-        key = (config.zero_optimization, config.activation_checkpointing, steps)
+        key = (config.zero_optimization, _trace_key(config), tuple(traced.marks), steps)
         if key not in self._windows:
             state, shares_memory = self.state(config), self._shares_memory(config)
             self._windows[key] = play_window(traced.marks, state, config, steps, shares_memory)
         return self._windows[key]
+
+
+def _trace_key(config: Config) -> Hashable:
+    return config.activation_checkpointing, config.sequence_tile_size, config.sequence_parallel_size

@@ -8,13 +8,15 @@ every stage, and has the same marks at every batch size, so one trace serves man
 """
 
 import logging
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -96,7 +98,8 @@ def trace(
     if dtype and on_gpu and not config.torch_autocast.dtype:
         dtype = torch.float16
 
-    with _quiet_failures(), gpu_kernels() if on_gpu else nullcontext(), fake_mode, recorder:
+    kernels = gpu_kernels() if on_gpu else nullcontext()
+    with _quiet_failures(), _without_packing(), kernels, fake_mode, recorder:
         batch = [
             (each.name, torch.ones(batch_size, *each.shape, dtype=each.dtype or float_dtype))
             for each in inputs
@@ -218,6 +221,12 @@ def _find_loss(output: Any) -> tuple[torch.Tensor, bool]:
         raise UsageError("forward returns no tensor that needs a gradient")
     scalars = [each for each in results if each.dim() == 0]
     return (scalars[0], True) if scalars else (results[0].mean(), False)
+
+
+def _without_packing() -> AbstractContextManager[Any]:
+    """transformers takes fake positions for packed documents, and masks all tokens by all."""
+    masking, name = sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"
+    return patch.object(masking, name, lambda _: None) if hasattr(masking, name) else nullcontext()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from zerocore.zero import adoption
 from zerocore.zero.agreement import check_same_model
 from zerocore.zero.bucket import Bucket, BucketKey
 from zerocore.zero.describe import describe_parameters
+from zerocore.zero.disk.agreement import check_disk_space
 from zerocore.zero.offload import check_host_memory
 from zerocore.zero.params import ParamInfo, lookup, lookup_trained
 from zerocore.zero.plan import (
@@ -46,6 +47,7 @@ class ModelPlan:
         wanted = {placement.ranks for placement in {info.placement for info in self.infos}}
         for sharding in {plan.sharding for plan in self.buckets}:
             wanted |= {sharding.unshard_ranks(rank), sharding.replica_ranks(rank)}
+            wanted |= {sharding.state_ranks(rank), sharding.ranks_across_groups(rank)}
         return wanted
 
     def current_owners(self) -> list["ShardedModel"]:
@@ -74,12 +76,17 @@ def plan_model(
     planned = ModelPlan(infos, {plan: declare(plan) for plan in plans})
 
     zero = config.zero_optimization
-    if "cpu" in (zero.offload_optimizer.device, zero.offload_param.device):
+    if {zero.offload_optimizer.device, zero.offload_param.device} != {"none"}:
         stores = (bucket.store for owner in planned.current_owners() for bucket in owner.buckets)
         in_use = (buffer for store in stores for buffer, _ in store.allocated())
         reusable = sum(buffer.nbytes for buffer in in_use if buffer.tier is Tier.HOST)
         lasting = sum(map(host_bytes, planned.buckets.values()))
         check_host_memory(control, lasting + _arrival_bytes(model, planned), reusable)
+    if model.uses_disk:
+        needed = (buffer for buffers in planned.buckets.values() for buffer in buffers.values())
+        old = {each.bucket for each in map(lookup, (i.parameter for i in infos)) if each}
+        freed = (buffer for bucket in old for buffer, _ in bucket.store.allocated())
+        check_disk_space(control, needed, freed)
     return planned
 
 
@@ -130,4 +137,6 @@ def _describe(
     adoption.move_buffers(model.module, model.device, named_dtype(config.data_types.buffer_dtype))
     infos = describe_parameters(model.module, groups, model.mesh, config, has_state, left_alone)
     adoption.check_adoptable(infos)
+    if model.optimizer_factory is not None:
+        model.optimizer_factory.check_placements(infos)
     return infos

@@ -11,14 +11,13 @@ from zerocore.accelerator import get_accelerator
 from zerocore.comm.communicators import get_communicators
 from zerocore.comm.control import Control
 from zerocore.config import Config
-from zerocore.errors import UsageError
+from zerocore.errors import DiskError, UsageError
 from zerocore.log import is_first_rank, warn_once
 from zerocore.op_builder import compile_ahead
 from zerocore.parallel.mesh import Mesh, world_control
 from zerocore.phases import phase
 from zerocore.torch_internals import set_grad
 from zerocore.zero.adoption import check_adoptable, return_freed_memory
-from zerocore.zero.agreement import check_same_config
 from zerocore.zero.aliases import refuse_outdated
 from zerocore.zero.anchor import anchored
 from zerocore.zero.backward import backward_pass
@@ -27,6 +26,10 @@ from zerocore.zero.buffers import SharedBuffers
 from zerocore.zero.build import ModelPlan, fill_buckets, plan_model
 from zerocore.zero.changes import ChangeDetector
 from zerocore.zero.describe import ParamGroups
+from zerocore.zero.disk.agreement import failing_together
+from zerocore.zero.disk.file import finish_writes
+from zerocore.zero.disk.view import DiskView
+from zerocore.zero.disk.weights import ShardReader
 from zerocore.zero.grads.accumulation import Accumulation
 from zerocore.zero.grads.reducer import LossScale, Reducer
 from zerocore.zero.handover import Saved, restore_state, save_state
@@ -59,8 +62,8 @@ class ShardedModel:
         self.module, self.config, self.mesh, self.order = module, config, mesh, mesh.order
         self.stage = config.zero_optimization.stage
         self.device = get_accelerator().device()
-        offloads = config.zero_optimization.offload_optimizer.device == "cpu"
-        self.optimizer_tier = Tier.HOST if offloads else Tier.DEVICE
+        self.optimizer_tier = Tier.DEVICE
+        self.shard_reader = ShardReader()
         self.infos: list[ParamInfo] = []
         self.buckets: list[Bucket] = []
         self.trained_buckets: list[Bucket] = []
@@ -70,6 +73,7 @@ class ShardedModel:
         self.reducer = Reducer(self.order, config, accumulation, loss_scale)
         self.param_all_gather = ParamAllGather(module, [], may_overlap=False)
         self.offloaded: set[OffloadStateTypeEnum] = set()  # By `offload_states`.
+        self.pins_offloaded = True
         self.on_close = ExitStack()  # For the parts above this package to clean up.
         self.on_rebuild: list[Callable[[], None]] = []  # And to follow.
         self.is_closed = False
@@ -78,10 +82,9 @@ class ShardedModel:
         self._attachments = ExitStack()
 
         control = world_control("initialize")
-        check_same_config(control, config)
         bind_to_device(control, config)
         self._link = get_communicators().choose_transport(self.order, config.same_host_transport)
-        self._build(plan_model(self, control), control.call)
+        self._build(plan_model(self, control), control)
         control.run(self._compile_kernels)
 
     @property
@@ -92,6 +95,12 @@ class ShardedModel:
     def shares_memory(self) -> bool:
         """Whether the ranks read each other's buffers in place."""
         return bool(self._link and self._link.arenas)
+
+    @property
+    def uses_disk(self) -> bool:
+        """Whether the config offloads to NVMe, which is the same on all ranks."""
+        zero = self.config.zero_optimization
+        return "nvme" in (zero.offload_optimizer.device, zero.offload_param.device)
 
     @property
     def is_summoned(self) -> bool:
@@ -127,7 +136,7 @@ class ShardedModel:
         if not (are_alike := check_same_edits(self.order, self.buckets, "step", along)):
             has_hooks = any(self.order.all_gather_number("step", has_hooks))
         self.has_step_hooks = has_hooks
-        self.reducer.drain()
+        self.reducer.complete_shards()
         self.shared_buffers.share_changes(self.collectives, "step", are_alike)
         self.adopt_edits()
         if any(bucket.persistent_views.has_outsiders for bucket in self.trained_buckets):
@@ -135,11 +144,17 @@ class ShardedModel:
         if not self.config.zero_optimization.ignore_unused_parameters:
             self._check_all_used()
 
+    def reduce_gradients(self, call: str) -> None:
+        """Bring all gradients so far into their shards, ahead of `step`. Collective."""
+        self._reduce_everything(Control(call, [self.order]))
+        self.reducer.note_boundary()
+
     def adopt_edits(self) -> None:
         """Reshard all buckets, keeping the script's edits. No peer may be reading meanwhile."""
         self.param_all_gather.wait()
         if not backward_pass.is_running:
             scheduler.reset()
+        self.shard_reader.drop_ahead()
         for bucket in self.buckets:
             bucket.adopt_edits()
 
@@ -181,6 +196,16 @@ class ShardedModel:
         if self.offloaded:
             raise UsageError(f"{call} cannot follow offload_states(). Call reload_states() first.")
 
+    def check_disk(self) -> None:
+        """Raise if state on the disk has been lost on this rank, by any write so far."""
+        if not self.uses_disk:
+            return
+        finish_writes()
+        for bucket in self.buckets:
+            for _, tensor in bucket.store.allocated():
+                if isinstance(tensor, DiskView) and tensor.extent.file.failure is not None:
+                    raise DiskError(tensor.extent.file.failure)
+
     def follow_changes(self, in_step: bool = False, for_checkpoint: bool = False) -> None:
         """Rebuild, if the script has changed the model or the optimizer. Collective if it has."""
         factory, built = self.optimizer_factory, self.optimizer
@@ -213,7 +238,7 @@ class ShardedModel:
                     bucket.adopt_edits()
             planned = plan_model(self, control, has_state, self.changes.left_alone())
             self._warn_of_untrained(planned)
-            self._build(planned, control.call, is_rebuild=True, keep_grads=keep_grads)
+            self._build(planned, control, is_rebuild=True, keep_grads=keep_grads)
             self._reduce_everything(control)
         for callback in self.on_rebuild:
             callback()
@@ -233,7 +258,21 @@ class ShardedModel:
         self.collectives.trim()
 
     def _build(
-        self, planned: ModelPlan, call: str, is_rebuild: bool = False, keep_grads: bool = False
+        self,
+        planned: ModelPlan,
+        control: Control,
+        is_rebuild: bool = False,
+        keep_grads: bool = False,
+    ) -> None:
+        if self.optimizer_factory is not None:
+            self.optimizer_tier = self.optimizer_factory.tier
+        with failing_together(control, self.uses_disk):
+            self._replace_buckets(planned, control.call, is_rebuild, keep_grads)
+            for bucket in self.buckets:
+                bucket.store.reserve_disk()
+
+    def _replace_buckets(
+        self, planned: ModelPlan, call: str, is_rebuild: bool, keep_grads: bool
     ) -> None:
         subgroups, callers = planned.subgroups(self.mesh.rank), self.order if is_rebuild else None
         collectives = get_communicators().collectives(
@@ -262,7 +301,7 @@ class ShardedModel:
                 self.all_gather_params(call)
         collectives.trim()
         return_freed_memory(sum(plan.numel for plan in planned.buckets))
-        get_accelerator().cache_freed_memory()
+        get_accelerator().cache_freed_memory(not self.uses_disk)
 
     def _attach_buckets(self, call: str) -> None:
         for bucket in self.buckets:
@@ -303,7 +342,7 @@ class ShardedModel:
     def _reduce_everything(self, control: Control) -> None:
         self.reducer.flush()
         control.barrier()
-        self.reducer.drain()
+        self.reducer.complete_shards()
 
     def _close_buckets(self) -> None:
         self.param_all_gather.wait()

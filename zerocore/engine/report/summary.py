@@ -3,7 +3,7 @@
 from zerocore import __version__
 from zerocore.optim.adam import is_fusable
 from zerocore.train_state import TrainState
-from zerocore.zero.plan import host_bytes
+from zerocore.zero.plan import disk_bytes, host_bytes
 
 
 def describe(run: TrainState, recomputation: str | None) -> list[str]:
@@ -20,6 +20,15 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
     ]
     if on_host := sum(host_bytes(bucket.store.declared) for bucket in model.buckets):
         lines.append(f"offload: {on_host / 2**30:.2f} GiB of host memory per rank")
+    if on_disk := sum(disk_bytes(bucket.store.declared) for bucket in model.buckets):
+        lines.append(f"offload: {on_disk / 2**30:.2f} GiB of NVMe per rank")
+    sizes = {
+        "sequence": run.mesh.sequence_parallel_size,
+        "tensor": run.mesh.tensor_parallel_size,
+        "groups with all state": len(run.mesh.shard) // run.mesh.optimizer_shards(run.config),
+    }
+    if parallel := [f"{name} {size}" for name, size in sizes.items() if size > 1]:
+        lines.append(f"parallelism: {', '.join(parallel)}")
     if recomputation:
         lines.append(recomputation)
     if run.optimizer is None:
@@ -33,12 +42,15 @@ def describe(run: TrainState, recomputation: str | None) -> list[str]:
         name = f"fused Adam{'W' if source.defaults['decoupled_weight_decay'] else ''}"
     if run.config.zero_optimization.zenflow is not None:
         name += " under ZenFlow"
-    schedule = type(run.lr_scheduler).__name__ if run.lr_scheduler else "no schedule"
+    if run.lr_scheduler:
+        name += f", {type(run.lr_scheduler).__name__}"
+    elif any("initial_lr" in group for group in source.param_groups):  # torch's schedulers set it.
+        name += ", the script's own schedule"
     return [
         *lines,
         f"batch: {batch.total} = {batch.micro} per rank x {batch.accumulation_steps} "
         f"micro-batch(es) x {len(run.mesh.batch)} rank(s)",
-        f"optimizer: {name}, {schedule}, {clipping}",
+        f"optimizer: {name}, {clipping}",
     ]
 
 

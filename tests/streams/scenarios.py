@@ -272,6 +272,7 @@ def _by_name():
     yield "replay", Scenario(leave_a_replay, config_for(3))
     yield "evaluation", Scenario(only_evaluate, config_for(3, zero=WEIGHTS), 1, None)
     yield "hpz", Scenario(train, config_for(3, zero=both | {"zero_hpz_partition_size": 2}), 4)
+    yield "mics", Scenario(train, config_for(3, zero=STATE | {"mics_shard_size": 2}), 4)
     yield "two-hosts", Scenario(train, config_for(2, **BF16), 4, hosts=2)
     yield "another-stream", Scenario(read_on_another_stream, config_for(2))
     yield "responder", Scenario(answer_from_a_thread, config_for(1, 2), 2, adamw_without_stem)

@@ -44,7 +44,10 @@ NOT_FOR_TENSORS = {
     "zero/disk/gradients.py": "self.wait_for_downloads",  # Else the last gradient is dropped.
     "engine/compilation.py": "",  # It restores the blocks' calls.
     "zero/overlap.py": ("each.wait", "get_accelerator().synchronize"),  # A fork, and the exit.
-    "phases.py": "self._marks",  # Timings.
+    "phases.py": "self._marks",  # Timings, as are the next three.
+    "comm/traffic.py": "",
+    "compat/timers.py": "",
+    "engine/report/flops.py": "",
 }
 
 

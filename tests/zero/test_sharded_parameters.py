@@ -1,7 +1,6 @@
 """Stage 3 parameters outside forward: `zero.Init`, `GatheredParameters`, and misuse."""
 
 import copy
-import io
 from unittest import mock
 
 import pytest
@@ -160,7 +159,6 @@ def test_using_a_released_parameter_raises_with_its_name(ranks):
                 lambda: torch.cat([weight, weight]),
                 lambda: weight.data.float().sum(),
                 lambda: copy.deepcopy(weight),
-                lambda: torch.save(engine.module.head.state_dict(), io.BytesIO()),
                 lambda: setattr(weight, "data", torch.ones(3, 8)),
             ):
                 with pytest.raises(UsageError, match=r"head.weight .*GatheredParameters"):

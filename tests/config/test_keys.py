@@ -168,7 +168,7 @@ def test_activation_checkpointing_switches_imply_enabled(section, enabled):
         ({"optimizer": {"type": "onebitadam"}}, "1-bit Adam"),
         ({"sparse_attention": {"mode": "fixed"}}, "Sparse attention is not supported"),
         ({"autotuning": {"enabled": "true"}}, "Autotuning is not supported"),
-        ({"expert_parallel": {"enabled": True}}, "expert parallelism .MoE. is not supported"),
+        ({"expert_parallel": {"enabled": True}}, "(MoE) is not supported"),
         ({"compression_training": {"a": {"b": {"enabled": True}}}}, "Compression training"),
         ({"gradient_allreduce_op": "sum"}, "Gradients are always averaged"),
         ({"data_types": {"param_dtype": "bf16"}}, "select float32"),

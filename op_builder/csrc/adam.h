@@ -114,6 +114,7 @@ struct Adam {
     });
     for_each_vector<1, kBlock>(tile, [&](uint64_t block, int count) INLINE_LAMBDA {
       const Step* own = steps + block / kLanes;
+#pragma GCC unroll 4  // Or the number of lanes is no constant, and each load is a call.
       for (int at = 0; at < count; at += kLanes)
         update_weights(begin + block + at, minimum(count - at, kLanes), own[at / kLanes]);
       store(moments, begin + block, updated + block / kLanes, count);

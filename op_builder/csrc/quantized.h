@@ -40,11 +40,21 @@ INLINE void narrow(Pairs x, Bytes& first, Bytes& second) {
 }
 #endif
 
+INLINE Bytes load_bytes(const void* from, int lanes) {
+  typedef uint64_t Words __attribute__((vector_size(16)));
+  if constexpr (kLanes <= 8) {  // Filling half a vector in memory would stall its load.
+    uint64_t word = 0;
+    memcpy(&word, from, lanes);
+    return (Bytes)Words{word, 0};
+  }
+  Bytes bytes = {};
+  memcpy(&bytes, from, lanes);
+  return bytes;
+}
+
 template <class Code>
 INLINE Floats decode(const Code* codes, uint32_t scale, int lanes) {
-  Bytes bytes = {};
-  memcpy(&bytes, codes, lanes);
-  Bits code = widen(bytes, Code{});
+  Bits code = widen(load_bytes(codes, lanes), Code{});
   if (Code(-1) > 0) return (Floats)select(code != 0, (code << 19) + (scale << 23), Bits{});
   // Widening has copied the sign into all the higher bits.
   return (Floats)select((code & 0x7F) != 0, (code << 20 & 0x87F00000) + (scale << 23), Bits{});

@@ -4,6 +4,7 @@ import functools
 import runpy
 import weakref
 from pathlib import Path
+from types import MethodType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,9 +15,10 @@ from safetensors.torch import load_file
 import zerocore
 from tests.parallel import llamas
 from tests.parallel.llamas import assert_close, batch_of, check_parity, job, make, on_device
-from tests.parity import config_for, engine_for
+from tests.parity import config_for, engine_for, seed
 from zerocore.checkpoint.export import export
 from zerocore.errors import ConfigError, RankMismatchError, UnsupportedError, UsageError
+from zerocore.parallel.sequence.masks import WholeSequences
 
 pytestmark = pytest.mark.frameworks
 
@@ -24,6 +26,13 @@ ONE_KEY_HEAD, TIED = {"num_key_value_heads": 1}, {"tie_word_embeddings": True}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
 CHECKPOINTED = {"activation_checkpointing": {"enabled": True}}
 GLOO = {"same_host_transport": False}
+# Only the second half of a sequence is beyond the original length.
+LONG_ROPE = {
+    "max_position_embeddings": 8,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0},
+}
+WINDOW_IN_MASK = {"family": "Phimoe", "sliding_window": 5, "num_local_experts": 2,
+                  "router_jitter_noise": 0.0}  # fmt: skip
 
 CASES = {
     "sequence alone": (1, 4, 1, {}),
@@ -31,6 +40,9 @@ CASES = {
     "sequence, offload": (3, 2, 1, {}, {"zero": OFFLOAD, **CHECKPOINTED, **GLOO}),
     "sequence, LoRA": (3, 4, 1, {"lora": True}, CHECKPOINTED),
     "sequence, window": (2, 2, 1, {"family": "Mistral", "sliding_window": 5}),
+    "sequence, window only in the mask": (1, 2, 1, WINDOW_IN_MASK),
+    "sequence, rotation by length": (1, 2, 1, LONG_ROPE),
+    "tensor, norms outside the plan": (1, 1, 2, {"family": "Phi", "qk_layernorm": True}),
     "tensor alone": (1, 1, 4, {"attention_bias": True, "mlp_bias": True}),
     "tensor, stage 0": (0, 1, 2, {"family": "Qwen3", **TIED}),
     "tensor, stage 3": (3, 1, 2, ONE_KEY_HEAD | TIED, {**CHECKPOINTED, **GLOO}),
@@ -110,6 +122,46 @@ def test_the_script_sees_whole_logits_norms_and_weights(ranks):
     ranks(4).run(check)
 
 
+def test_a_forward_that_reads_the_head_gets_all_of_it(ranks):
+    def check():
+        def fused(**options):
+            def forward(self, input_ids, labels):  # As in TRL's trainers.
+                logits = self.model(input_ids).last_hidden_state @ self.lm_head.weight.T
+                return SimpleNamespace(loss=self.loss_function(logits, labels, logits.shape[-1]))
+
+            model = make(**options)
+            model.forward = MethodType(forward, model)
+            return model
+
+        for options in ({}, TIED):
+            history, weights = llamas.train_alone(fused(**options), [2])
+            with job(functools.partial(fused, **options), 3, tensor=2) as engine:
+                assert_close([llamas.train_step(engine, 0)], history)
+                assert_close(llamas.weights_of(engine), weights)
+
+    ranks(4).run(check)
+
+
+def test_dropout_is_alike_in_a_group_that_is_seeded_by_rank(ranks):
+    def loss():
+        with job(lambda: make("Phi", resid_pdrop=0.5), 1, tensor=2) as engine:
+            seed(dist.get_rank())
+            return engine(**on_device(batch_of(0, 0))).loss.item()
+
+    first, second, third, fourth = ranks(4).run(loss)
+    assert first == second != third == fourth
+
+
+def test_flash_attention_is_told_the_documents_of_every_row(ranks):
+    def check():
+        positions = torch.tensor([[0, 1, 2, 0], [0, 1, 0, 1]]).chunk(4, 1)[dist.get_rank()]
+        keywords = WholeSequences(positions, None, dist.group.WORLD).flash_keywords
+        assert keywords["cu_seq_lens_k"].tolist() == [0, 3, 4, 6, 8]
+        assert keywords["max_length_q"] == 3
+
+    ranks(4).run(check)
+
+
 def test_stage_3_keeps_no_split_weight_for_backward(ranks):
     def check():
         options = {"zero": {"stage3_max_reuse_distance": 0}, **GLOO}
@@ -182,6 +234,10 @@ def test_what_does_not_fit_is_named(ranks):
         six = functools.partial(make, num_attention_heads=6, hidden_size=24)
         with pytest.raises(UsageError, match=r"6 query heads with 2 .* size of 4"):
             start(six, sequence=4)
+        mixing = make()
+        mixing.model.layers[0].mixer = torch.nn.Conv1d(16, 16, 3)
+        with pytest.raises(UnsupportedError, match="has recurrent or convolutional layers"):
+            start(lambda: mixing, sequence=2)
         with pytest.raises(ConfigError, match=r"q_proj has 6 head\(s\), .* size of 4"):
             start(six, tensor=4)
         with pytest.raises(ConfigError, match=r"4 rank\(s\) .* tensor-parallel size of 3"):

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,24 @@ def test_the_loader_adapter_plays_every_ranks_batches(ranks):
     joined = [torch.cat([first[0][key], second[0][key]], 1)[0].tolist() for key in keys]
     assert joined == [[0, 1, 2, 3, 4, 4], [0, 1, 2, 3, 4, 5], [1, 2, 3, 4, -100, -100]]
     assert "labels" not in first[0]
+
+
+def test_the_loader_adapter_ends_its_epochs_where_trainer_and_accelerate_expect(ranks):
+    def check():
+        class Loader(list):
+            def __iter__(self):  # As accelerate's.
+                for index in range(len(self)):
+                    self.end_of_dataloader = index == len(self) - 1
+                    yield self[index]
+
+        loader = Loader({"input_ids": torch.full((1, 2), n)} for n in range(2))
+        adapter = zerocore.UlyssesSPDataLoaderAdapter(loader, dist.get_rank(), dist.group.WORLD, 2)
+        for _ in range(3):
+            batches = islice(adapter, len(adapter))  # Trainer asks for no more.
+            seen = [(each["input_ids"].item(), loader.end_of_dataloader) for each in batches]
+            assert seen == [(0, False), (0, False), (1, False), (1, True)]
+
+    ranks(2).run(check)
 
 
 class Tiled(Net):

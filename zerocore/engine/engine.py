@@ -37,7 +37,7 @@ from zerocore.zero.stage3.gathered import outside_gathered_parameters
 from zerocore.zero.stage3.scheduler import scheduler
 from zerocore.zero.store import OffloadStateTypeEnum
 from zerocore.zero.streaming import stream_weights
-from zerocore.zero.tensor_parallel import InputCheck
+from zerocore.zero.tensor_parallel import FirstForward
 
 
 class Engine(DeepSpeedApi):
@@ -59,7 +59,7 @@ class Engine(DeepSpeedApi):
         self.recomputation = Recomputation(self.module, run.config)
         self._sharded = run.model
         self._checkpointer = Checkpointer(run)
-        self._check_inputs = InputCheck(run.mesh)
+        self._align_tensor_ranks = FirstForward(run.mesh, mpu)
         self._step_calls = StepCalls(run.model.reducer)
         self._step_applied = self._has_followed = False
         run.model.on_rebuild.append(self.recomputation.apply)
@@ -83,7 +83,7 @@ class Engine(DeepSpeedApi):
         if OffloadStateTypeEnum.lp_params in self._sharded.offloaded:
             self._sharded.check_on_device("forward()")
         if not torch.compiler.is_compiling():
-            self._check_inputs(args, kwargs)
+            self._align_tensor_ranks(args, kwargs)
             self._begin_forward()
         fp16, dtype = self.settings.fp16, autocast_dtype(self.settings)
         if fp16.enabled and fp16.auto_cast:

@@ -91,13 +91,14 @@ def split_model(
         _give_parts(optimizer, parts, splits)
 
 
-class InputCheck:
-    """Compares the first inputs of the ranks that split a layer, whose outputs would be added."""
+class FirstForward:
+    """Has the ranks that split a layer begin alike, since their outputs are added."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, mpu: Any) -> None:
         self._control: Control | None = None
         if mesh.splits_layers:
             self._control = Control("forward", [get_communicators().order(mesh.model)])
+            self._group = script_group(mpu, "tensor")
 
     def __call__(self, *inputs: Any) -> None:
         if (control := self._control) is None:
@@ -111,6 +112,7 @@ class InputCheck:
                 f"Ranks {first} and {other} split the same layers, but have different inputs. "
                 "Choose samples by engine.mpu.get_data_parallel_rank(), or use the engine's loader."
             )
+        _share_generators(self._group)  # Again, as scripts seed by rank after `initialize` too.
 
 
 def _check(model: nn.Module, mesh: Mesh, config: Config) -> None:

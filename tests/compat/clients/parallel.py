@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from tests.compat.clients.common import arguments, load, logged, script, token_rows
 
-ROWS = [{key: row[key][:7] for key in row} for row in token_rows(12, seed=0)]
-STEPS = 5
+ROWS = [{key: row[key][:7] for key in row} for row in token_rows(8, seed=0)]
+STEPS = 6  # Into a second epoch.
 
 
 @script()
@@ -47,7 +47,7 @@ def plain_loop(folder):
         return model(**transformers.default_data_collator(ROWS[2 * index : 2 * index + 2])).loss
 
     for step in range(STEPS):
-        (loss := loss_of(step)).backward()
+        (loss := loss_of(step % (len(ROWS) // 2))).backward()
         result["loss"].append(loss.item())
         result["grad_norm"].append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
         optimizer.step()

@@ -6,6 +6,7 @@ other models run as before.
 """
 
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from zerocore.comm.world import init_distributed
 from zerocore.errors import UnsupportedError, UsageError
 from zerocore.parallel.grid import Grid, make_grid
+from zerocore.parallel.sequence import rotary
 from zerocore.parallel.sequence.exchange import check_heads, gather_sequence, scatter_sequence
 from zerocore.parallel.sequence.masks import WholeSequences
 from zerocore.parallel.tensor.splits import requested_size
@@ -72,7 +74,10 @@ def _attach(settings: _Settings, model: nn.Module) -> None:
             'Sequence parallelism cannot wrap "eager" attention. Load the model with '
             'attn_implementation="sdpa" or "flash_attention_2".'
         )
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+    others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
+    if not others and _has_convolutions(text_model):
+        others = {"recurrent or convolutional"}
+    if others:
         raise UnsupportedError(
             f"{type(text_model).__name__} has {min(others)} layers, which sequence parallelism "
             "cannot split. Use sequence_tile_size and activation checkpointing."
@@ -85,7 +90,13 @@ def _attach(settings: _Settings, model: nn.Module) -> None:
     if _SETTINGS not in vars(text_model):
         text_model.register_forward_pre_hook(_gather_positions, with_kwargs=True)
         text_model.register_forward_hook(_check_use, with_kwargs=True)
+        rotary.attach(text_model)
     setattr(text_model, _SETTINGS, settings)
+
+
+def _has_convolutions(model: nn.Module) -> bool:
+    layers = getattr(model, "layers", model)  # An audio encoder beside them does not count.
+    return any(isinstance(each, nn.Conv1d) for each in layers.modules())
 
 
 def _find_text_model(model: nn.Module) -> nn.Module:
@@ -103,6 +114,7 @@ def _find_text_model(model: nn.Module) -> nn.Module:
 def _gather_positions(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     settings = vars(model)[_SETTINGS]
     if settings.disable_in_eval and not model.training:
+        rotary.set_last_position(model, None)
         return None
     group = make_grid(settings.size, settings.tensor_size).sequence
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
@@ -118,6 +130,7 @@ def _gather_positions(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> An
         )
     _wrap(model.config._attn_implementation)  # type: ignore[union-attr, arg-type]
     whole = WholeSequences(positions.long().expand(batch, -1), mask, group)
+    rotary.set_last_position(model, whole.positions.max())
     return args, kwargs | {"attention_mask": None, "position_ids": positions, _KEYWORD: whole}
 
 
@@ -149,21 +162,35 @@ def _attend(
     """Tensors are [batch, heads, tokens, size], and the result has the tokens before the heads."""
     if (whole := kwargs.pop(_KEYWORD, None)) is None:
         return usual(module, query, key, value, attention_mask, *args, **kwargs)
-    if kwargs.get("position_bias") is not None:
-        raise UnsupportedError("Sequence parallelism cannot split a position bias. Use size 1.")
+    is_bias = torch.is_tensor(attention_mask) and attention_mask.is_floating_point()
+    if is_bias or kwargs.get("position_bias") is not None:
+        raise UnsupportedError("Sequence parallelism cannot split an attention bias. Use size 1.")
     whole.uses += 1
     group = whole.group
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     query, key, value = (each.transpose(1, 2) for each in gather_sequence(query, key, value, group))
     if (is_causal := kwargs.get("is_causal")) is None:
         is_causal = getattr(module, "is_causal", True)
-    mask = whole.mask(kernel, is_causal, kwargs.get("sliding_window"))
-    kwargs["position_ids"] = whole.flash_positions
+    mask = whole.mask(kernel, is_causal, _window_of(module, kwargs))
+    kwargs["position_ids"] = None  # They are only this rank's.
+    if kernel not in ("sdpa", "flex_attention") and kwargs.get("cu_seq_lens_q") is None:
+        kwargs |= whole.flash_keywords
     if kwargs.get("s_aux") is not None:  # An attention sink for each head.
         kwargs["s_aux"] = kwargs["s_aux"].chunk(group.size())[group.rank()]
     view = _WithOwnHeads(module, query.shape[1] // key.shape[1])
     output, _ = usual(view, query, key, value, mask, *args, **kwargs)
     return scatter_sequence(output, group).contiguous(), None
+
+
+def _window_of(module: Any, kwargs: dict[str, Any]) -> int | None:
+    """A few models put their sliding window only into the mask, which is of no use here."""
+    if "sliding_window" in kwargs:
+        return kwargs["sliding_window"]
+    if not hasattr(sys.modules.get(type(module).__module__), "create_sliding_window_causal_mask"):
+        return None  # The model ignores any window in its config.
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -30,11 +31,15 @@ class UlyssesSPDataLoaderAdapter:
         self._batches: Iterator[Any] | None = None
         self._waiting: deque[Any] = deque()
         self._to_skip = 0
+        self._fetches = 0  # In this epoch.
+        self._has_fetched_all = False  # Whether every rank's loader has given its length.
 
     def __len__(self) -> int:
         return len(self.dl) * self._size
 
     def __iter__(self) -> "UlyssesSPDataLoaderAdapter":
+        if self._is_at_end:  # Trainer takes `len` batches, and never meets StopIteration.
+            self._rewind()
         return self
 
     def __next__(self) -> Batch:
@@ -43,9 +48,11 @@ class UlyssesSPDataLoaderAdapter:
             if not self._waiting:
                 self._fetch()
             if not self._waiting:
-                self._batches = None
+                self._rewind()
                 raise StopIteration
             batch = self._waiting.popleft()
+        if self._has_fetched_all and hasattr(self.dl, "end_of_dataloader"):
+            self.dl.end_of_dataloader = self._is_at_end  # accelerate updates whenever it is set.
         return cut(batch, self._rank, self._size)
 
     def skip(self, count: int) -> None:
@@ -62,15 +69,25 @@ class UlyssesSPDataLoaderAdapter:
         if hasattr(self.dl, "set_epoch"):
             self.dl.set_epoch(epoch)
 
+    @property
+    def _is_at_end(self) -> bool:
+        return self._has_fetched_all and not self._waiting
+
+    def _rewind(self) -> None:
+        self._batches, self._fetches, self._has_fetched_all = None, 0, False
+
     def _fetch(self) -> None:
         if self._batches is None:
             self._batches = iter(self.dl)
         own = next(self._batches, None)
         if isinstance(own, Mapping):  # A view would be pickled with all of its storage.
             own = {k: v.to("cpu", copy=True) if torch.is_tensor(v) else v for k, v in own.items()}
-        batches: list[Any] = [None] * self._size
-        dist.all_gather_object(batches, own, self._group)
-        self._waiting.extend(batch for batch in batches if batch is not None)
+        self._fetches += 1
+        is_last = own is None or self._fetches == length_hint(self.dl)
+        by_rank: list[Any] = [None] * self._size
+        dist.all_gather_object(by_rank, (own, is_last), self._group)
+        self._waiting.extend(batch for batch, _ in by_rank if batch is not None)
+        self._has_fetched_all = all(is_last for _, is_last in by_rank)
 
 
 def cut(batch: Any, rank: int, size: int) -> Batch:

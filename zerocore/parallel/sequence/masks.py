@@ -36,10 +36,16 @@ class WholeSequences:
         return self._masks[key]
 
     @cached_property
-    def flash_positions(self) -> Tensor:
-        """Positions from 0 in each document and run of padding, as flash attention wants them."""
+    def flash_keywords(self) -> dict[str, Any]:
+        """The bounds of documents and of runs of padding. Positions would serve only one row."""
+        if not self._is_packed:
+            return {}
         runs = self._documents + pad(self._kept.diff().cumsum(-1), (1, 0))
-        return torch.arange(runs.shape[1], device=runs.device) - torch.searchsorted(runs, runs)
+        begins = pad(runs.diff(), (1, 0), value=1).flatten()
+        bounds = pad(begins, (0, 1), value=1).nonzero().flatten().int()
+        longest = int(bounds.diff().max())
+        by_name = {"cu_seq_lens": bounds, "max_length": longest}
+        return {f"{name}_{side}": value for name, value in by_name.items() for side in "qk"}
 
     def _make(self, kernel: str, is_causal: bool, window: int | None) -> Any:
         (batch, length), device = self.positions.shape, self.positions.device

@@ -1,5 +1,6 @@
 """Reading a Hugging Face model's own plan: which layers are split, and how."""
 
+import inspect
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _STYLES: dict[str, Style | None] = {
     "replicated": None,
 }
 _KEY_PROJECTIONS = ("k_proj", "v_proj")
+# These lie between a split by columns and one by rows, but some plans leave them out.
+_ON_OWN_FEATURES = ("act_fn", "activation_fn", "q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,33 @@ def plan_layers(model: nn.Module, size: int) -> list[Layer]:
             f"The plan of {type(owner).__name__} splits {min(unknown)} as "
             f"{unknown[min(unknown)]!r}, which is not supported. Use ZeRO stage 3 alone."
         )
+    whole_head = _head_that_is_read(owner)
     layers = []
     for name, module in owner.named_modules():
-        if style := _STYLES.get(rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), "")):
+        style = _STYLES.get(rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), ""))
+        if style and module is not whole_head:
             parent = owner.get_submodule(name.rpartition(".")[0])
             layers += _layers_in(name, module, style, parent, size)
-    return _with_ties_kept(layers, model)
+    return _with_ties_kept(layers + _left_out(layers), model)
+
+
+def _head_that_is_read(model: Any) -> nn.Module | None:
+    """A forward from elsewhere, such as TRL's or Liger's, uses the head's weight without a call."""
+    code = getattr(inspect.unwrap(type(model).forward), "__module__", "")
+    is_original = "forward" not in vars(model) and code.startswith("transformers.")
+    return None if is_original else getattr(model, "lm_head", None)
+
+
+def _left_out(layers: list[Layer]) -> list[Layer]:
+    """Modules with parameters that see only this rank's features, so their gradients add up."""
+    planned = {layer.module for layer in layers}
+    return [
+        Layer(f"{layer.name.rpartition('.')[0]}.{name}", module, "heads")
+        for layer in layers
+        if layer.style == "rows" and layer.parent is not None
+        for name, module in layer.parent.named_children()
+        if name in _ON_OWN_FEATURES and module not in planned and list(module.parameters())
+    ]
 
 
 def _layers_in(name: str, module: Any, style: Style, parent: Any, size: int) -> list[Layer]:

@@ -37,6 +37,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     zerocore.init_distributed()
     rank, size = dist.get_rank(), dist.get_world_size()
 
+    torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 8}
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -28,8 +28,14 @@ CHECKPOINTED = {"activation_checkpointing": {"enabled": True}}
 GLOO = {"same_host_transport": False}
 # Only the second half of a sequence is beyond the original length.
 LONG_ROPE = {
-    "max_position_embeddings": 8,
-    "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0},
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": 8,
+        "short_factor": [1.0, 1.0],
+        "long_factor": [4.0, 8.0],
+        "factor": 4.0,
+    },
+    "max_position_embeddings": 32,
 }
 WINDOW_IN_MASK = {"family": "Phimoe", "sliding_window": 5, "num_local_experts": 2,
                   "router_jitter_noise": 0.0}  # fmt: skip
@@ -286,7 +292,7 @@ def test_the_example_learns(ranks):
     example = Path(__file__).parents[2] / "examples/long_context.py"
 
     def train():
-        return runpy.run_path(str(example))["main"](["--tokens", "65", "--steps", "12"])
+        return runpy.run_path(str(example))["main"](["--tokens", "129", "--steps", "12"])
 
     losses = ranks(4).run(train)[0]
     assert len(losses) == 12 and losses[-1] < losses[0] / 2

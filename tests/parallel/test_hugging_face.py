@@ -71,6 +71,11 @@ def test_loss_norm_and_weights_equal_one_process(ranks, case):
     ranks(4).run(check_parity, *arguments, **options)
 
 
+def test_the_norm_on_the_disk_counts_split_and_whole_parameters(ranks, tmp_path):
+    disk = {key: {"device": "nvme", "nvme_path": str(tmp_path)} for key in OFFLOAD}
+    ranks(4).run(check_parity, 3, 1, 2, zero=disk)
+
+
 def test_a_checkpoint_loads_on_any_shape_and_exports_whole(ranks, tmp_path):
     shapes = [(3, 1, 2), (1, 1, 4), (3, 1, 4), (3, 2, 2), (1, 2, 1), (2, 1, 2)]
 

@@ -131,8 +131,10 @@ def sum_squares_on_disk(model: "ShardedModel") -> float:
     """This rank's share of the square of the gradient's norm."""
     total = 0.0
     for tile in used_tiles(model, lambda _: [GRAD], further=_BUFFERS_OF_AN_UPDATE):
-        parts = [tile.part(GRAD, fragment) for fragment in tile.fragments]
-        total += ops_for(parts[0].device).sum_squares(parts).item() / tile.fragments[0].copies
+        # A bucket mixes parameters that tensor parallelism splits with those that it replicates.
+        for copies in sorted({fragment.copies for fragment in tile.fragments}):
+            parts = [tile.part(GRAD, each) for each in tile.fragments if each.copies == copies]
+            total += ops_for(parts[0].device).sum_squares(parts).item() / copies
     return total
 
 

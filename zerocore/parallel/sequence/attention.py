@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from zerocore.comm.world import init_distributed
 from zerocore.errors import UnsupportedError, UsageError
+from zerocore.log import warn_once
 from zerocore.parallel.grid import Grid, make_grid
 from zerocore.parallel.sequence import rotary
 from zerocore.parallel.sequence.exchange import check_heads, gather_sequence, scatter_sequence
@@ -113,7 +114,10 @@ def _find_text_model(model: nn.Module) -> nn.Module:
 
 def _gather_positions(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     settings = vars(model)[_SETTINGS]
-    if settings.disable_in_eval and not model.training:
+    # A loaded model is in eval mode, but a batch with `shift_labels` has been cut by the adapter.
+    if settings.disable_in_eval and not model.training and "shift_labels" not in kwargs:
+        if torch.is_grad_enabled():
+            warn_once("In eval mode each rank's tokens are a whole sequence. Call model.train().")
         rotary.set_last_position(model, None)
         return None
     group = make_grid(settings.size, settings.tensor_size).sequence

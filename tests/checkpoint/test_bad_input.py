@@ -84,7 +84,7 @@ def test_latest_and_the_manifest(ranks, tmp_path):
         "can be loaded: global_step3": (latest, lambda _: b"other"),
         "does not name a folder inside": (latest, lambda _: b"../elsewhere"),
         "The tag ''": (latest, lambda _: b""),
-        "version 2": (manifest, lambda data: data.replace(b'"version":1', b'"version":2')),
+        "version 3": (manifest, lambda data: data.replace(b'"version":1', b'"version":3')),
         "is damaged": (manifest, lambda _: b"[1]"),
         "'^generation": (
             manifest,

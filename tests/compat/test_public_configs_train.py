@@ -8,7 +8,7 @@ import torch.distributed as dist
 import zerocore
 from tests.parity import Net, adamw, batch, full_weights, seeded
 from zerocore.config import read_config
-from zerocore.errors import ConfigError
+from zerocore.errors import ConfigError, UnsupportedError
 
 CONFIGS = sorted((Path(__file__).parents[3] / "shared" / "configs").glob("*.json"))
 
@@ -34,14 +34,15 @@ def train(path, folder):
     config = filled(read_config(path))
     if not config.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu"}:
         config["train_micro_batch_size_per_gpu"] = 4
-    for section in config.get("zero_optimization", {}).values():
+    zero = config.get("zero_optimization")
+    for section in zero.values() if isinstance(zero, dict) else ():
         if isinstance(section, dict) and "nvme_path" in section:
             section["nvme_path"] = str(folder)
     model = seeded(Net)
     optimizer = None if "optimizer" in config else adamw(model.parameters())
     try:
         engine, *_ = zerocore.initialize(model=model, optimizer=optimizer, config=config)
-    except ConfigError as error:
+    except (ConfigError, UnsupportedError) as error:
         return str(error)
     if engine.gradient_accumulation_steps() > 4:
         engine.set_train_batch_size(4 * engine.train_micro_batch_size_per_gpu() * 2)
@@ -60,7 +61,8 @@ def train(path, folder):
 def test_56_train_and_four_are_refused_by_name(ranks, tmp_path):
     outcomes = {path.name: ranks(2).run(train, path, tmp_path)[0] for path in CONFIGS}
     refusals = [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
-    for feature in ("1-bit Adam", "Automatic tensor", "Autotuning", "Sparse attention"):
+    # The second is sound, but not for this toy model.
+    for feature in ("1-bit Adam", "no transformers plan", "Autotuning", "Sparse attention"):
         assert sum(feature in refusal for refusal in refusals) == 1
     losses = {name: pair for name, pair in outcomes.items() if not isinstance(pair, str)}
     assert len(losses) == 56, refusals

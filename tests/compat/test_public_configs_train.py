@@ -34,6 +34,8 @@ def train(path, folder):
     config = filled(read_config(path))
     if not config.keys() & {"train_batch_size", "train_micro_batch_size_per_gpu"}:
         config["train_micro_batch_size_per_gpu"] = 4
+    if config.get("train_batch_size") == 1:  # It was written for one rank.
+        config["train_batch_size"] = 2
     zero = config.get("zero_optimization")
     for section in zero.values() if isinstance(zero, dict) else ():
         if isinstance(section, dict) and "nvme_path" in section:

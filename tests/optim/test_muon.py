@@ -102,6 +102,14 @@ def test_the_arithmetic_of_gpus(method, dtype):
     assert (result - expected).norm() < 0.05 * expected.norm()
 
 
+@pytest.mark.parametrize("shape", [(385, 900), (400, 384), (2, 1000, 387)])
+def test_large_matrices_whose_symmetric_products_are_mirrored(shape):
+    torch.manual_seed(0)
+    matrix = torch.randn(shape, dtype=torch.float64)
+    result = newton_schulz.orthogonalize(matrix, "gram")
+    torch.testing.assert_close(result, by_singular_values(matrix).double())
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_each_matrix_is_orthogonalised_once_and_the_work_is_balanced(ranks, stage):
     def work():

@@ -22,7 +22,7 @@ def as_matrices(shape: torch.Size) -> tuple[int, int, int]:
 
 
 def cost(shape: torch.Size, method: str) -> int:
-    """The multiplications that `orthogonalize` takes."""
+    """The multiplications that `orthogonalize` takes, with symmetric products counted in full."""
     return min(_cost(shape, _ROUNDS[each]) for each in (method, "standard"))
 
 
@@ -37,17 +37,41 @@ def orthogonalize(
     x = x / (torch.linalg.matrix_norm(x, keepdim=True) + 1e-7)
     x = x.to(dtype or (x.dtype if x.is_cpu else _DTYPES[method]))
     for length in rounds:
-        x = _product_of_factors(x @ x.mT, length) @ x
+        x = _product_of_factors(_symmetric_product(x, x.mT), length) @ x
     return (x.mT if rows > columns else x).reshape(tensor.shape)
 
 
 def _product_of_factors(gram: torch.Tensor, rounds: int) -> torch.Tensor:
     """What that many rounds multiply X by."""
-    factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    factor = _symmetric_product(gram, gram, plus=gram, beta=_B, alpha=_C)
     factor.diagonal(dim1=1, dim2=2).add_(_A)
     if rounds == 1:
         return factor
-    return _product_of_factors(factor @ gram @ factor, rounds - 1) @ factor
+    gram = _symmetric_product(_symmetric_product(factor, gram), factor)
+    return _symmetric_product(_product_of_factors(gram, rounds - 1), factor)
+
+
+def _symmetric_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    plus: torch.Tensor | None = None,
+    beta: float = 0,
+    alpha: float = 1,
+) -> torch.Tensor:
+    """`baddbmm` for a symmetric result, whose lower left quarter is a copy of the upper right."""
+    count, size, _ = left.shape
+    out = left.new_empty(count, size, size) if plus is None else plus.clone()
+
+    def compute(rows: slice, columns: slice) -> None:
+        block = out[:, rows, columns]
+        torch.baddbmm(block, left[:, rows], right[..., columns], beta=beta, alpha=alpha, out=block)
+
+    half = size // 2 if size >= (384 if left.is_cpu else 4096) else size  # Where it pays.
+    compute(slice(half), slice(size))
+    if half < size:
+        compute(slice(half, size), slice(half, size))
+        out[:, half:, :half] = out[:, :half, half:].mT
+    return out
 
 
 def _cost(shape: torch.Size, rounds: tuple[int, ...]) -> int:

@@ -37,6 +37,7 @@ def start(workload: Workload, name: str, kind: str, **keys: Any) -> tuple[Any, d
     """An engine, and this rank's share of one sequence that all ranks train on."""
     library, model, mpu = importlib.import_module(name), llama(workload), None
     library.utils.logger.setLevel(logging.ERROR)
+    library.init_distributed()
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, **keys}
     config |= {"same_host_transport": False} if name == "zerocore" else {}
     tokens = workload.batch(0)[:1].to(zerocore.get_accelerator().device())

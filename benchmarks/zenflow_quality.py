@@ -21,6 +21,7 @@ _ZENFLOW = {"topk_ratio": 0.1, "update_interval": 4, "overlap_step": True}
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     BASELINE: {},
     "ZenFlow": {"cpu_offload": True, "zenflow": _ZENFLOW},
+    "no overlap": {"cpu_offload": True, "zenflow": _ZENFLOW | {"overlap_step": False}},
     "compensated": {"cpu_offload": True, "zenflow": _ZENFLOW | {"compensate_interval": True}},
 }
 EVALUATIONS = 4
@@ -49,7 +50,7 @@ def plot(curves: dict[str, Curve], path: str) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(ncols=len(TITLES), figsize=(9, 3.4), layout="constrained")
+    figure, panels = pyplot.subplots(ncols=len(TITLES), figsize=(9, 4), layout="constrained")
     for axes, (task, title) in zip(panels, TITLES.items(), strict=True):
         for run, curve in curves.items():
             its_task, optimizer, seed = run.split("/")
@@ -58,7 +59,7 @@ def plot(curves: dict[str, Curve], path: str) -> None:
                 axes.plot(*zip(*curve, strict=True), style, label=f"{optimizer}, seed {seed}")
         axes.set(xlabel="Step", ylabel="Held-out loss", title=title)
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path)
 
 

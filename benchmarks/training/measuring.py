@@ -96,7 +96,8 @@ class Job:
         """Call a method of `rank.Rank`. Sampling memory takes a core, so no timed step does."""
         for connection in self._ranks:
             connection.send(method)
-        while sampling and not wait(self._ranks, _SAMPLING_SECONDS):
+        while sampling:  # The last sample follows the answer, so a quick call has one too.
+            sampling = not wait(self._ranks, _SAMPLING_SECONDS)
             self._peak = max(self._peak, self._memory())
         return self._answers()
 

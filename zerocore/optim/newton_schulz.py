@@ -12,6 +12,8 @@ import torch
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 _ROUNDS = {"standard": (1, 1, 1, 1, 1), "gram": (2, 3)}  # Between two products with X.
 _DTYPES = {"standard": torch.bfloat16, "gram": torch.float16}
+# Rows. Below that the further calls cost more than they save. The GPU's is an estimate.
+_MIRRORED_FROM_ON_CPU, _MIRRORED_FROM_ON_GPU = 384, 4096
 
 
 def as_matrices(shape: torch.Size) -> tuple[int, int, int]:
@@ -61,16 +63,13 @@ def _symmetric_product(
     """`baddbmm` for a symmetric result, whose lower left quarter is a copy of the upper right."""
     count, size, _ = left.shape
     out = left.new_empty(count, size, size) if plus is None else plus.clone()
-
-    def compute(rows: slice, columns: slice) -> None:
+    if size < (_MIRRORED_FROM_ON_CPU if left.is_cpu else _MIRRORED_FROM_ON_GPU):
+        return torch.baddbmm(out, left, right, beta=beta, alpha=alpha, out=out)
+    first, second = slice(size // 2), slice(size // 2, size)
+    for rows, columns in ((first, slice(size)), (second, second)):
         block = out[:, rows, columns]
         torch.baddbmm(block, left[:, rows], right[..., columns], beta=beta, alpha=alpha, out=block)
-
-    half = size // 2 if size >= (384 if left.is_cpu else 4096) else size  # Where it pays.
-    compute(slice(half), slice(size))
-    if half < size:
-        compute(slice(half, size), slice(half, size))
-        out[:, half:, :half] = out[:, :half, half:].mT
+    out[:, second, first] = out[:, first, second].mT
     return out
 
 
